@@ -1,0 +1,34 @@
+"""Batched maximum likelihood for exponential families, from A and T alone."""
+
+from expfam_jax import families
+from expfam_jax.core import support
+from expfam_jax.core.centring import Centring
+from expfam_jax.core.definition import Boundary
+from expfam_jax.core.factory import family_factory
+from expfam_jax.core.family import Family
+from expfam_jax.core.prior import Prior
+from expfam_jax.core.status import FitWarning, Status
+from expfam_jax.mle.fit import fit
+from expfam_jax.mle.result import Estimate, FitResult
+from expfam_jax.mle.summary import Summary, summarize
+from expfam_jax.numerics import special
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Boundary",
+    "Centring",
+    "Estimate",
+    "Family",
+    "FitResult",
+    "FitWarning",
+    "Prior",
+    "Status",
+    "Summary",
+    "families",
+    "family_factory",
+    "fit",
+    "special",
+    "summarize",
+    "support",
+]

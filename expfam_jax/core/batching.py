@@ -1,0 +1,147 @@
+"""The one batching driver: run a kernel over many fits, in blocks, on every core.
+
+Blocks keep the work in cache, bound the memory, and stop a slow fit from holding up more than
+its own block. Their sizes come from a short list, so a new batch size seldom compiles.
+"""
+
+import functools
+import math
+import os
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import PyTree
+
+from expfam_jax.core.mode import Mode
+
+_CPU_BLOCK = 2**16  # numbers in a block: with its temporaries, it fits a core's own cache
+_ACCELERATOR_BLOCK = 2**26
+_BLOCKS_PER_TASK = 16  # enough to hide the cost of a call into XLA
+_ALIGNMENT = 64  # bytes: a NumPy array aligned so enters JAX without a copy
+
+
+def next_power(base: int, at_least: float) -> int:
+    power = 1
+    while power < at_least:
+        power *= base
+    return power
+
+
+@functools.cache
+def _workers() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One pool per process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_workers(), thread_name_prefix="expfam_jax")
+
+
+def _block_size(cost: int) -> int:
+    budget = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+    return next_power(2, budget / cost / 1.5)
+
+
+def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + _ALIGNMENT, np.uint8)
+    offset = -raw.ctypes.data % _ALIGNMENT
+    return raw[offset : offset + size].view(dtype).reshape(shape)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+def _run(
+    kernel: Callable[..., PyTree],
+    static: tuple[Hashable, ...],
+    dtype: np.dtype,
+    block: int,
+    gather: Callable[..., PyTree] | None,
+    fits: PyTree,
+    source: PyTree,
+    shared: PyTree,
+) -> PyTree:
+    total = len(jax.tree.leaves(fits)[0])
+
+    def run_block(fits: PyTree) -> PyTree:
+        with jax.default_matmul_precision("highest"):
+            return kernel(*static, *(gather(source, *fits) if gather else fits), *shared)
+
+    if total <= block:
+        return run_block(fits)
+    # The last block steps back to overlap its neighbour: nothing is padded or compiled twice.
+    count = -(-total // block)
+    starts = jnp.minimum(jnp.arange(count) * block, total - block)
+    stacked = lax.map(
+        lambda start: run_block(
+            jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), fits)
+        ),
+        starts,
+    )
+    repeated = count * block - total
+
+    def join(a: jax.Array) -> jax.Array:
+        whole = a.reshape(count * block, *a.shape[2:])
+        return jnp.concatenate([whole[:-block], a[-1, repeated:]]) if repeated else whole
+
+    return jax.tree.map(join, stacked)
+
+
+def map_fits(
+    mode: Mode,
+    kernel: Callable[..., PyTree],
+    fits: tuple[PyTree, ...],
+    *,
+    cost: int,
+    static: tuple[Hashable, ...] = (),
+    shared: tuple[PyTree, ...] = (),
+    gather: Callable[..., tuple[PyTree, ...]] | None = None,
+    source: PyTree = None,
+) -> PyTree:
+    """`kernel(*static, *fits, *shared)`, where `fits` and the result lead with one axis of fits.
+
+    `cost` is about how many numbers the kernel holds per fit. Given `gather`, a block's arguments
+    are `gather(source, *fits)`, so they never exist for the whole batch at once.
+    """
+    total, block = len(jax.tree.leaves(fits)[0]), _block_size(cost)
+    if not mode.on_host:
+        return _run(kernel, static, mode.dtype, block, gather, fits, source, shared)
+
+    def run(select: Any) -> PyTree:
+        part = fits if select is None else jax.tree.map(lambda a: a[select], fits)
+        part = gather(source, *part) if gather else part
+        return _run(kernel, static, mode.dtype, block, None, part, None, shared)
+
+    if total <= block:
+        padded = min(next_power(4, total), block) if total else 0
+        select = None if padded == total else np.minimum(np.arange(padded), total - 1)
+        return jax.tree.map(lambda a: np.asarray(a)[:total], run(select))
+    size = block * min(_BLOCKS_PER_TASK, next_power(4, total / block / (16 * _workers())))
+    return _run_tasks(run, total, size)
+
+
+def _run_tasks(run: Callable[[slice], PyTree], total: int, size: int) -> PyTree:
+    """Share slices of `size` fits among the threads, and put their results together."""
+    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    outputs: dict[int, np.ndarray] = {}
+
+    def task(start: int) -> Any:
+        begin = min(start, total - size)
+        with jax.enable_x64(x64):  # threads do not inherit the scope
+            leaves, structure = jax.tree.flatten(run(slice(begin, begin + size)))
+        for position, leaf in enumerate(map(np.asarray, leaves)):
+            if position not in outputs:
+                outputs.setdefault(position, _aligned_empty((total, *leaf.shape[1:]), leaf.dtype))
+            outputs[position][start : begin + size] = leaf[start - begin :]
+        return structure
+
+    # The first task runs alone, so that only one thread compiles.
+    structure = task(0)
+    for _ in _pool(os.getpid()).map(task, range(size, total, size)):
+        pass
+    return structure.unflatten([outputs[position] for position in range(len(outputs))])

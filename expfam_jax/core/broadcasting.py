@@ -1,0 +1,167 @@
+"""Applying a function of one parameter and one observation to batches of them, as NumPy would."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PyTree
+
+from expfam_jax.core import intake
+from expfam_jax.core.definition import Defined, Definition, Layout
+from expfam_jax.core.mode import Mode
+
+_WIDEST_EVENT = 512  # the search for an observation's size, where η alone is given, ends here
+
+
+class Batched(NamedTuple):
+    """A pytree, and how many trailing axes of each leaf belong to one member of the batch."""
+
+    tree: PyTree
+    ranks: tuple[int, ...]
+
+    @classmethod
+    def leading(cls, tree: PyTree, batch_ndim: int) -> "Batched":
+        return cls(tree, tuple(np.ndim(leaf) - batch_ndim for leaf in jax.tree.leaves(tree)))
+
+    @classmethod
+    def scalars(cls, tree: PyTree) -> "Batched":
+        return cls(tree, (0,) * len(jax.tree.leaves(tree)))
+
+    def shapes(self) -> list[tuple[int, ...]]:
+        leaves = jax.tree.leaves(self.tree)
+        return [np.shape(a)[: np.ndim(a) - r] for a, r in zip(leaves, self.ranks, strict=True)]
+
+    def spread(self, mode: Mode, batch: tuple[int, ...]) -> PyTree:
+        """The tree with every leaf broadcast to lead with `batch`."""
+        leaves, structure = jax.tree.flatten(self.tree)
+        return structure.unflatten(
+            mode.xp.broadcast_to(leaf, batch + leaf.shape[leaf.ndim - rank :])
+            for leaf, rank in zip(leaves, self.ranks, strict=True)
+        )
+
+
+def batch_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        found = " and ".join(map(str, dict.fromkeys(shape for shape in shapes if shape)))
+        raise ValueError(
+            f"The batch shapes {found} do not broadcast. They come from the parameters, the "
+            "data and the family's fixed numbers."
+        ) from None
+
+
+def reshape_batch(tree: PyTree, batch_ndim: int, batch: tuple[int, ...]) -> PyTree:
+    return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[batch_ndim:]), tree)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(structure: Any, event: tuple[int, ...], named: bool) -> Layout:
+    def shaped(fixed: list[jax.Array], x: jax.Array) -> PyTree:
+        definition = structure.unflatten(fixed).definition
+        return dict(definition.params(definition.T(x))) if named else definition.T(x)
+
+    number, x = (jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in ((), event))
+    return Layout.of(jax.eval_shape(shaped, [number] * structure.num_leaves, x))
+
+
+def layout_of(family: Defined, event: tuple[int, ...]) -> Layout:
+    """The layout of T and η, for observations of shape `event`."""
+    return _layout(jax.tree.structure(family), event, False)
+
+
+def _layouts(family: Defined, sizes: Any, named: bool) -> Iterator[Layout]:
+    """The layouts for observations of each size that the statistic accepts."""
+    ndim, structure = family.definition.event_ndim, jax.tree.structure(family)
+    if ndim == 0:
+        yield _layout(structure, (), named)
+        return
+    for size in dict.fromkeys((*sizes, *range(2, _WIDEST_EVENT))):
+        try:
+            yield _layout(structure, (size,) * ndim, named)
+        except (TypeError, ValueError, IndexError):
+            continue
+
+
+def parameters(
+    mode: Mode,
+    family: Defined,
+    value: PyTree,
+    role: str,
+    *,
+    event: tuple[int, ...] | None = None,
+    named: bool = False,
+) -> Batched:
+    """`value` as a batch of points shaped like T or, if `named`, like the named parameters."""
+    known = [] if event is None else [layout_of(family, event)]
+    example = next(iter(known or _layouts(family, (), named)), None)
+    if example is None:
+        raise ValueError("The statistic accepts no observation of the sizes that were tried.")
+    wanted = f"{role} must be {example.describe()}, after any batch axes."
+    if isinstance(value, list) and example.structure.children():
+        value = value if example.structure.node_data()[0] is list else tuple(value)
+    try:
+        leaves = example.structure.flatten_up_to(value)
+    except ValueError:
+        raise ValueError(wanted) from None
+    leaves = [intake.floats(mode, leaf, role) for leaf in leaves]
+    sizes = [leaf.shape[-1] + more for leaf in leaves if leaf.ndim for more in (0, 1)]
+    for layout in known or _layouts(family, sizes, named):
+        pairs = zip(leaves, layout.shapes, strict=True)
+        if all(not core or leaf.shape[-len(core) :] == core for leaf, core in pairs):
+            return Batched(layout.structure.unflatten(leaves), tuple(map(len, layout.shapes)))
+    raise ValueError(f"{wanted} It has shapes {[leaf.shape for leaf in leaves]}.")
+
+
+def observations(mode: Mode, definition: Definition, x: Any) -> tuple[Batched, tuple[int, ...]]:
+    """`x` as a batch of observations, and the shape of one."""
+    x, ndim = intake.floats(mode, x, "x"), definition.event_ndim
+    if x.ndim < ndim:
+        raise ValueError(f"One observation has {ndim} axes, but x has shape {x.shape}.")
+    return Batched(x, (ndim,)), x.shape[x.ndim - ndim :]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _vectorised(
+    function: Callable[..., PyTree],
+    static: tuple[Hashable, ...],
+    ranks: tuple[int, ...],
+    *trees: PyTree,
+) -> PyTree:
+    leaves, structure = jax.tree.flatten(trees)
+
+    def on_one(*leaves: jax.Array) -> PyTree:
+        family, *rest = structure.unflatten(leaves)
+        return function(family.definition, *static, *rest)
+
+    # What does not vary along an axis is not mapped over it: A is computed once per η, not per x.
+    shapes = [leaf.shape[: leaf.ndim - rank] for leaf, rank in zip(leaves, ranks, strict=True)]
+    batch = np.broadcast_shapes(*shapes)
+    shapes = [(1,) * (len(batch) - len(shape)) + shape for shape in shapes]
+    mapped: Callable[..., PyTree] = on_one
+    for axis in reversed(range(len(batch))):
+        in_axes = [None if shape[axis] == 1 else 0 for shape in shapes]
+        mapped = jax.vmap(mapped, in_axes, axis_size=batch[axis])
+    squeezed = (
+        leaf.reshape(tuple(n for n in shape if n != 1) + leaf.shape[leaf.ndim - rank :])
+        for leaf, shape, rank in zip(leaves, shapes, ranks, strict=True)
+    )
+    with jax.default_matmul_precision("highest"):
+        return mapped(*squeezed)
+
+
+def apply(
+    mode: Mode,
+    function: Callable[..., PyTree],
+    family: Defined,
+    *arguments: Batched,
+    static: tuple[Hashable, ...] = (),
+) -> PyTree:
+    """`function(definition, *static, *arguments)` over the broadcast batch, in the mode's arrays."""
+    everything = (Batched.scalars(mode.floats(family)), *arguments)
+    batch_shape(*(shape for argument in everything for shape in argument.shapes()))
+    ranks = tuple(rank for argument in everything for rank in argument.ranks)
+    return mode.output(_vectorised(function, static, ranks, *(a.tree for a in everything)))

@@ -1,0 +1,187 @@
+"""The functions that define a family, for one parameter and one observation."""
+
+import dataclasses
+import functools
+import math
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
+
+from expfam_jax.core.centring import Centring, Frame, Params
+from expfam_jax.core.support import Support
+
+MAX_DENSE = 2048  # parameters: past this, a dense Hessian and its temporaries outgrow a gigabyte
+
+ParameterRange = Literal["positive", "probability", "covariance"]
+
+
+class Layout(NamedTuple):
+    """The pytree structure of T and η, and their flattened order."""
+
+    structure: Any
+    shapes: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(cls, tree: PyTree, batch_ndim: int = 0) -> "Layout":
+        leaves, structure = jax.tree.flatten(tree)
+        return cls(structure, tuple(np.shape(leaf)[batch_ndim:] for leaf in leaves))
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes))
+
+    def unravel(self, flat: Float[Array, " d"]) -> PyTree:
+        ends = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
+        parts = jnp.split(flat, ends[:-1])
+        return self.structure.unflatten(map(jnp.reshape, parts, self.shapes))
+
+    def describe(self) -> str:
+        parts = [f"an array of shape {shape}" if shape else "a number" for shape in self.shapes]
+        return str(self.structure.unflatten(parts)).replace("'", "")
+
+    def require_dense(self) -> None:
+        if self.size > MAX_DENSE:
+            raise ValueError(
+                f"This needs a dense Hessian, which is limited to {MAX_DENSE:,} parameters; "
+                f"the family has {self.size:,}."
+            )
+
+
+def ravel(tree: PyTree) -> Float[Array, " d"]:
+    return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def inner(u: PyTree, v: PyTree) -> Float[Array, ""]:
+    pairs = zip(jax.tree.leaves(u), jax.tree.leaves(v), strict=True)
+    return functools.reduce(jnp.add, ((a * b).sum() for a, b in pairs))
+
+
+def all_finite(tree: PyTree) -> Bool[Array, ""]:
+    checks = (jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree))
+    return functools.reduce(jnp.logical_and, checks)
+
+
+def _cast(tree: PyTree, like: PyTree) -> PyTree:
+    """A user's function may return booleans or promote to float64; the fit's dtype rules."""
+    dtype = jax.tree.leaves(like)[0].dtype
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
+
+
+class Boundary(NamedTuple):
+    """Where a family has no maximum likelihood estimate, said exactly so that no search is needed.
+
+    Attributes:
+        reached: `(mean T, low, high)` to whether the data lie there. `low` and `high` are the
+            range of x, and are +inf and −inf where a prior makes it meaningless.
+        limit: mean T to the limits of the named parameters; by default the closed form.
+    """
+
+    reached: Callable[[PyTree, Array, Array], Bool[Array, ""]]
+    limit: Callable[[PyTree], dict[str, Any]] | None = None
+
+    @classmethod
+    def constant_data(cls, limit: Callable[[PyTree], dict[str, Any]] | None = None) -> "Boundary":
+        """There is no estimate when all rows are equal."""
+        return cls(lambda t, low, high: (low == high).all(), limit)
+
+    @classmethod
+    def least(cls, x: float, limit: Callable[[PyTree], dict[str, Any]] | None = None) -> "Boundary":
+        """For T(x) = x: there is no estimate when all rows have the support's least value."""
+        return cls(lambda t, low, high: (t == x) & (high <= x), limit)
+
+
+@dataclasses.dataclass(frozen=True)
+class Definition:
+    """The arguments of `Family`, which documents them, and what follows from them directly."""
+
+    log_partition: Callable[[PyTree], Float[Array, ""]]
+    statistic: Callable[[Float[Array, "*event"]], PyTree]
+    _: dataclasses.KW_ONLY
+    event_ndim: int = 0
+    log_base_measure: Callable[[Float[Array, "*event"]], Any] | None = None
+    support: Support | None = None
+    domain: Callable[[PyTree], Bool[Array, ""]] | None = None
+    sampler: Callable[[PRNGKeyArray, PyTree, tuple[int, ...]], Array] | None = None
+    to_params: Callable[[PyTree], Params] | None = None
+    to_natural: Callable[..., PyTree] | None = None
+    ranges: tuple[tuple[str, ParameterRange], ...] = ()
+    exposure: Callable[[Float[Array, "*event"]], Float[Array, ""]] | None = None
+    start: Callable[[PyTree], PyTree] | None = None
+    minimal: bool = False
+    closed_form: Callable[[PyTree], Params] | None = None
+    boundary: Boundary | None = None
+    centring: Centring | None = None
+    weighted_sum: Callable[[Float[Array, "n *event"], Float[Array, " n"]], PyTree] | None = None
+
+    def __post_init__(self) -> None:
+        if not (callable(self.log_partition) and callable(self.statistic)):
+            raise TypeError("log_partition and statistic must be functions.")
+        if self.event_ndim not in range(33):
+            raise ValueError(f"event_ndim must be 0, 1, 2, ..., not {self.event_ndim!r}.")
+        named = self.to_params and self.to_natural
+        if (self.closed_form or self.centring or self.boundary) and not named:
+            raise ValueError("closed_form, boundary and centring need to_params and to_natural.")
+        if self.boundary and not (self.boundary.limit or self.closed_form):
+            raise ValueError("A boundary needs a limit, unless the family has a closed_form.")
+
+    def A(self, eta: PyTree) -> Float[Array, ""]:
+        value = _cast(self.log_partition(eta), eta)
+        if not isinstance(value, jax.Array) or value.size != 1:
+            raise ValueError(
+                "log_partition must return one number for one eta, but it returned shape "
+                f"{jax.tree.map(jnp.shape, value)}."
+            )
+        value = value.reshape(())
+        return value if self.domain is None else jnp.where(self.domain(eta), value, jnp.nan)
+
+    def T(self, x: Float[Array, "*event"]) -> PyTree:
+        return _cast(self.statistic(x), x)
+
+    def log_h(self, x: Float[Array, "*event"]) -> Float[Array, ""]:
+        return _cast(self.log_base_measure(x) if self.log_base_measure else 0.0, x)
+
+    def contains(self, x: Float[Array, "*event"]) -> Bool[Array, ""]:
+        return jnp.asarray(True) if self.support is None else self.support.contains(x).all()
+
+    def params(self, eta: PyTree) -> Params:
+        # JAX sorts the keys of a plain dict; the author's order is the one to show.
+        return OrderedDict(self.to_params(eta) if self.to_params else {"eta": eta})
+
+    def natural(self, params: Params) -> PyTree:
+        if self.to_params and not self.to_natural:
+            raise TypeError("This family has to_params but no to_natural to undo it.")
+        return _cast(self.to_natural(**params), params) if self.to_natural else params["eta"]
+
+    def carry(self, params: Params, frame: Frame) -> Params:
+        """The named parameters of shift + scale · X, from those of X."""
+        return OrderedDict(self.centring.params(params, *frame) if self.centring else params)
+
+    def expand(
+        self, eta: PyTree
+    ) -> tuple[Float[Array, ""], Float[Array, " d"], Float[Array, "d d"]]:
+        """A, ∇A and ∇²A, in flattened order."""
+        layout = Layout.of(eta)
+        layout.require_dense()
+        (value, gradient), push = jax.linearize(jax.value_and_grad(self.A), eta)
+        basis = jnp.eye(layout.size, dtype=value.dtype)
+        return value, ravel(gradient), jax.vmap(lambda v: ravel(push(layout.unravel(v))[1]))(basis)
+
+    def log_prob(self, eta: PyTree, frame: Frame, x: Float[Array, "*event"]) -> Float[Array, ""]:
+        """The log-density at x, where `eta` describes x in `frame`."""
+        local, partition = frame.local(x), self.A(eta)
+        exposure = self.exposure(local) if self.exposure else 1
+        value = exposure * (inner(eta, self.T(local)) - partition) + self.log_h(local)
+        value = jnp.where(self.contains(x), value - jnp.log(frame.scale).sum(), -jnp.inf)
+        return jnp.where(jnp.isfinite(partition) & ~jnp.isnan(x).any(), value, jnp.nan)
+
+
+class Defined(Protocol):
+    """A family as the kernels see it: a pytree whose leaves are its fixed numbers."""
+
+    @property
+    def definition(self) -> Definition: ...

@@ -1,0 +1,265 @@
+"""`Family`: an exponential family, with methods that are batched over η."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
+
+from expfam_jax.core import calculus, inversion
+from expfam_jax.core.batching import map_fits
+from expfam_jax.core.broadcasting import (
+    Batched,
+    apply,
+    batch_shape,
+    observations,
+    parameters,
+    reshape_batch,
+)
+from expfam_jax.core.centring import Params
+from expfam_jax.core.definition import Definition, Layout, ParameterRange, ravel
+from expfam_jax.core.mode import enter
+from expfam_jax.core.status import Status, warn_of_failures
+from expfam_jax.core.support import Support
+
+
+@dataclasses.dataclass(frozen=True)
+class _FixedStart:
+    flat: tuple[float, ...]
+
+    def __call__(self, target: PyTree) -> Array:
+        return jnp.asarray(self.flat, ravel(target).dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """The static part of a family made by `family_factory`: who made it, and from what."""
+
+    factory: Callable[..., "Family"]
+    static: tuple[tuple[str, Hashable], ...]
+    fixed_names: tuple[str, ...]
+
+
+@jax.tree_util.register_pytree_node_class
+class Family:
+    """The family p(x; η) = h(x) exp(⟨η, T(x)⟩ − A(η)).
+
+    Every function handles one parameter and one observation; the library batches them.
+
+    Args:
+        log_partition: A(η), where η has the pytree structure of T(x). It should be NaN or +inf
+            outside its domain.
+        statistic: T(x).
+        event_ndim: the number of axes of one observation.
+        name: what results call the family.
+        log_base_measure: log h(x). Without it h = 1, so log-likelihoods are up to a constant.
+        support: a set from `ef.support`. Data outside it are refused.
+        domain: η to whether it is in the domain, for an A that is finite outside.
+        sampler: `(key, eta, shape)` to draws of shape `(*shape, *event)`.
+        to_params: η to a dict of named parameters.
+        to_natural: its inverse, which takes them as keywords.
+        ranges: for a named parameter, "positive", "probability" or "covariance". Its confidence
+            intervals then stay in that range.
+        exposure: m(x), for the family h(x) exp(m(x) (⟨η, T(x)⟩ − A(η))), in which a row is the
+            mean of m(x) trials.
+        start: an η in the domain, or a function from the mean of T to an η near the answer.
+        minimal: a promise that no statistic is redundant and that `start` is always in the
+            domain, which saves a search.
+        closed_form: the mean of T to the named parameters, exactly. There is then no iteration.
+        boundary: an `ef.Boundary`, which says where no estimate exists.
+        centring: an `ef.Centring`, which lets the fit run in the data's own frame.
+        weighted_sum: `(rows, weights)` to Σ wᵢ T(xᵢ), where that is faster than row by row.
+
+    >>> import expfam_jax as ef
+    >>> poisson = ef.Family(log_partition=jnp.exp, statistic=lambda x: x)
+    >>> float(poisson.mean(ef.fit(poisson, [1, 2, 6]).eta).round(9))
+    3.0
+    """
+
+    _source: Definition | Recipe
+    _fixed: tuple[Any, ...]
+    name: str
+
+    def __init__(
+        self,
+        log_partition: Callable[[PyTree], Float[Array, ""]],
+        statistic: Callable[[Float[Array, "*event"]], PyTree],
+        *,
+        name: str = "family",
+        start: PyTree | Callable[[PyTree], PyTree] = None,
+        ranges: Mapping[str, ParameterRange] | None = None,
+        **optional: Any,
+    ) -> None:
+        if start is not None and not callable(start):
+            flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(start)])
+            start = _FixedStart(tuple(flat.astype(float).tolist()))
+        pairs = tuple((ranges or {}).items())
+        source = Definition(log_partition, statistic, start=start, ranges=pairs, **optional)
+        vars(self).update(_source=source, _fixed=(), name=name)
+
+    def tree_flatten(self) -> tuple[tuple[Any, ...], Hashable]:
+        return self._fixed, (self._source, self.name)
+
+    @classmethod
+    def tree_unflatten(cls, static: Any, fixed: Any) -> "Family":
+        family = object.__new__(cls)
+        vars(family).update(_source=static[0], _fixed=tuple(fixed), name=static[1])
+        return family
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("A Family is immutable.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle  # plain pickle cannot carry a lambda
+
+        return _unpickle, (cloudpickle.dumps(self.tree_flatten()),)
+
+    def __repr__(self) -> str:
+        static = dict(self._source.static) if isinstance(self._source, Recipe) else {}
+        shown = (
+            f"{name}={value}" if np.size(value) == 1 else f"{name}=array{np.shape(value)}"
+            for name, value in (static | self.fixed).items()
+            if value is not None
+        )
+        return f"{self.name}({', '.join(shown)})"
+
+    @property
+    def fixed(self) -> dict[str, Any]:
+        """The fixed numbers, such as `trials`. They are the pytree's leaves."""
+        names = self._source.fixed_names if isinstance(self._source, Recipe) else ()
+        return dict(zip(names, self._fixed, strict=True))
+
+    @functools.cached_property
+    def definition(self) -> Definition:
+        """The defining functions, for one parameter and one observation."""
+        if isinstance(self._source, Definition):
+            return self._source
+        build = self._source.factory.__wrapped__  # type: ignore[attr-defined]
+        return build(**dict(self._source.static), **self.fixed).definition
+
+    @property
+    def log_partition(self) -> Callable[[PyTree], Float[Array, ""]]:
+        return self.definition.log_partition
+
+    @property
+    def statistic(self) -> Callable[[Float[Array, "*event"]], PyTree]:
+        return self.definition.statistic
+
+    @property
+    def log_base_measure(self) -> Callable[[Float[Array, "*event"]], Any] | None:
+        return self.definition.log_base_measure
+
+    @property
+    def event_ndim(self) -> int:
+        return self.definition.event_ndim
+
+    @property
+    def support(self) -> Support | None:
+        return self.definition.support
+
+    def _at(self, function: Callable[..., PyTree], *etas: PyTree, static: Any = ()) -> PyTree:
+        with enter(self, etas) as mode:
+            points = (parameters(mode, self, eta, "eta") for eta in etas)
+            return apply(mode, function, self, *points, static=static)
+
+    def _at_data(self, function: Callable[..., PyTree], eta: PyTree, x: ArrayLike) -> PyTree:
+        with enter(self, eta, x) as mode:
+            rows, event = observations(mode, self.definition, x)
+            return apply(
+                mode, function, self, parameters(mode, self, eta, "eta", event=event), rows
+            )
+
+    def mean(self, eta: PyTree) -> PyTree:
+        """The mean parameters E[T] = ∇A(η)."""
+        return self._at(calculus.mean, eta)
+
+    def fisher(self, eta: PyTree) -> Float[Array, "*batch d d"]:
+        """The Fisher information of one observation about η: ∇²A(η), in flattened order."""
+        return self.cumulant(eta, 2)
+
+    def covariance(self, eta: PyTree) -> Float[Array, "*batch d d"]:
+        """The covariance of T, which is the Fisher information."""
+        return self.cumulant(eta, 2)
+
+    def cumulant(self, eta: PyTree, order: int) -> Float[Array, "..."]:
+        """The cumulants of T: A's derivative of this order, with `order` trailing axes of size d."""
+        if operator.index(order) < 1:
+            raise ValueError(f"order must be at least 1, not {order}.")
+        return self._at(calculus.cumulant, eta, static=(int(order),))
+
+    def kl(self, eta_p: PyTree, eta_q: PyTree) -> Float[Array, "*batch"]:
+        """The Kullback-Leibler divergence KL(p ‖ q)."""
+        return self._at(calculus.kl, eta_p, eta_q)
+
+    def log_prob(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
+        """The log-density; −inf outside the support. The batch axes of η and x broadcast."""
+        return self._at_data(calculus.log_prob, eta, x)
+
+    def score(self, eta: PyTree, x: ArrayLike) -> PyTree:
+        """The gradient of `log_prob` in η: T(x) − ∇A(η)."""
+        return self._at_data(calculus.score, eta, x)
+
+    def params(self, eta: PyTree) -> Params:
+        """The named parameters, or `{"eta": eta}` if the family has none."""
+        return dict(self._at(Definition.params, eta))
+
+    def natural(self, **params: Any) -> PyTree:
+        """η from the named parameters."""
+        with enter(self, params) as mode:
+            given = parameters(mode, self, params, "The keywords", named=True)
+            return apply(mode, Definition.natural, self, given)
+
+    def sample(
+        self, key: PRNGKeyArray | int, eta: PyTree, shape: int | tuple[int, ...] = ()
+    ) -> Float[Array, "..."]:
+        """Draws of shape `(*batch, *shape, *event)`, as `fit` takes them.
+
+        `key` is a JAX key, or an integer seed where NumPy should come out.
+        """
+        if self.definition.sampler is None:
+            raise TypeError(f"{self!r} has no sampler=.")
+        sizes = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))  # type: ignore[arg-type]
+        with enter(self, key, eta) as mode:
+            point = parameters(mode, self, eta, "eta")
+            batch = batch_shape(*point.shapes(), *Batched.scalars(self).shapes())
+            seed = jax.random.key(key) if isinstance(key, int | np.integer) else key
+            keys = Batched.leading(jax.random.split(seed, batch), len(batch))
+            return apply(mode, calculus.sample, self, keys, point, static=(sizes,))
+
+    def natural_from_mean(self, mean: PyTree) -> PyTree:
+        """The η at which ∇A(η) = `mean`: its limit on the boundary, else NaN with a warning."""
+        with enter(self, mean) as mode:
+            target, fixed = parameters(mode, self, mean, "mean"), Batched.scalars(mode.floats(self))
+            batch = batch_shape(*target.shapes(), *fixed.shapes())
+            fits = fixed.spread(mode, batch), target.spread(mode, batch)
+            fits = reshape_batch(fits, len(batch), (math.prod(batch),))
+            cost = inversion.cost(self.definition, Layout.of(fits[1], batch_ndim=1))
+            found = map_fits(mode, inversion.from_mean, fits, cost=cost, static=(mode.traced,))
+            eta, status, n_iter = reshape_batch(found, 1, batch)
+            if not mode.traced:
+                require_a_start(np.asarray(status), np.asarray(n_iter))
+                warn_of_failures(np.asarray(status))
+            return mode.output(eta)
+
+
+def require_a_start(status: np.ndarray, n_iter: np.ndarray) -> None:
+    """Raise if the search had no start for any of the fits that have data."""
+    unstarted = (status == Status.MAX_ITER) & (n_iter == 0)
+    if unstarted.any() and (unstarted | (status == Status.BAD_DATA)).all():
+        raise ValueError(
+            "No point was found at which log_partition is finite and strictly convex. Check its "
+            "signs, and give the Family a start= inside its domain."
+        )
+
+
+def _unpickle(payload: bytes) -> Family:
+    import cloudpickle
+
+    fixed, static = cloudpickle.loads(payload)
+    return Family.tree_unflatten(static, fixed)

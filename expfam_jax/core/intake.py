@@ -1,0 +1,102 @@
+"""Turning numbers as users hold them into arrays, or into an error that names the cause."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from expfam_jax.core.mode import Mode
+
+_NUMERIC_OBJECTS = {"boolean", "decimal", "empty", "floating", "integer", "mixed-integer-float"}
+
+
+def as_table(value: Any) -> Any:
+    """A narwhals frame or series, if `value` is a frame or series of any library; else None."""
+    if value is None or isinstance(value, np.ndarray | jax.Array | list | tuple | float | int):
+        return None
+    import narwhals as nw  # imported late: array users never pay for it
+
+    wrapped = nw.from_native(value, allow_series=True, pass_through=True)
+    if isinstance(wrapped, nw.LazyFrame):
+        raise TypeError("A lazy frame must be collected first.")
+    return wrapped if isinstance(wrapped, nw.DataFrame | nw.Series) else None
+
+
+def is_frame(table: Any) -> bool:
+    return hasattr(table, "columns")
+
+
+def column(data: Any, value: Any) -> Any:
+    """`value`, or the columns of `data` that it names."""
+    names = [value] if isinstance(value, str) else value
+    if data is None or not (isinstance(names, list | tuple) and names):
+        return value
+    if not all(isinstance(name, str) for name in names):
+        return value
+    frame = as_table(data)
+    if not is_frame(frame):
+        raise TypeError(f"data must be a data frame, not {type(data).__name__}.")
+    if missing := [name for name in names if name not in frame.columns]:
+        raise ValueError(f"data has no column {missing[0]!r}. Its columns are {frame.columns}.")
+    return frame.get_column(value) if isinstance(value, str) else frame[list(names)]
+
+
+def _from_table(table: Any, role: str) -> np.ndarray:
+    import narwhals as nw
+
+    schema = table.schema if is_frame(table) else {table.name: table.dtype}
+    for name, dtype in schema.items():
+        if dtype.is_temporal() or dtype == nw.String:
+            raise TypeError(f"{role} must hold numbers, but column {name!r} has type {dtype}.")
+    return table.to_numpy()
+
+
+def _from_objects(array: np.ndarray, role: str) -> np.ndarray:
+    import pandas as pd
+
+    missing = pd.isna(array)
+    present = array[~missing]
+    if pd.api.types.infer_dtype(present) not in _NUMERIC_OBJECTS:
+        for item in present:
+            if isinstance(item, str | bytes) or np.ndim(item) or not hasattr(item, "__float__"):
+                raise TypeError(f"{role} must hold numbers, but it holds {item!r}.")
+    return np.where(missing, np.nan, array).astype(np.float64)
+
+
+def _to_numpy(value: Any, role: str) -> np.ndarray:
+    table = as_table(value)
+    try:
+        array = np.asarray(value) if table is None else _from_table(table, role)
+    except ValueError as error:
+        raise ValueError(
+            f"{role} is ragged. For samples of different lengths, join them and pass groups=."
+        ) from error
+    if np.ma.is_masked(value):
+        array = np.where(value.mask, np.nan, array)
+    return _from_objects(array, role) if array.dtype == object else array
+
+
+def numbers(mode: Mode, value: Any, role: str) -> Any:
+    """`value` as a real array, with NaN for a missing entry. A NumPy array is not copied."""
+    if not mode.numpy and isinstance(value, list | tuple):
+        leaves = jax.tree.leaves(value)
+        value = jnp.asarray(value) if any(isinstance(v, jax.Array) for v in leaves) else value
+    array = value if isinstance(value, jax.Array) else _to_numpy(value, role)
+    if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{role} must hold real numbers, but has type {array.dtype}.")
+    if mode.numpy:
+        return array
+    if array.dtype.kind in "iu" and mode.dtype.itemsize == 4 and not mode.traced:
+        whole = np.asarray(array)
+        if (whole.astype(np.float32) != whole).any():
+            raise ValueError(
+                f"{role} holds integers that float32 would round. Pass NumPy arrays, enable "
+                "float64, or accept the rounding with .astype(jnp.float32)."
+            )
+    return mode.xp.asarray(array, mode.dtype)
+
+
+def floats(mode: Mode, value: Any, role: str) -> Any:
+    """`numbers`, in the mode's dtype."""
+    return mode.xp.asarray(numbers(mode, value, role), mode.dtype)

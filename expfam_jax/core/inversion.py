@@ -1,0 +1,249 @@
+"""Solving ∇A(η) = t for a block of fits, and deciding each one's status."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+
+from expfam_jax.core import newton
+from expfam_jax.core.centring import Frame, Params
+from expfam_jax.core.definition import Defined, Definition, Layout, all_finite, inner, ravel
+from expfam_jax.core.gradients import gate, nan_unless, select
+from expfam_jax.core.start import choose_start, declared_start, find_anchor
+from expfam_jax.core.status import Status
+from expfam_jax.numerics import linalg
+
+DEFAULT_MAX_ITER = 500
+_LEAST_COUNT = 25  # smaller samples are held to this one's tolerance, so that probes stay short
+
+
+class Problem(NamedTuple):
+    """A block of fits. Every leaf leads with the axis of fits."""
+
+    family: Defined
+    target: PyTree  # the mean statistic, in the frame
+    frame: Frame
+    low: Float[Array, "fits *event"]
+    high: Float[Array, "fits *event"]
+    count: Float[Array, " fits"]  # not positive where the data are bad
+
+
+class Solution(NamedTuple):
+    status: Int[Array, " fits"]
+    n_iter: Int[Array, " fits"]
+    local: PyTree  # η in the frame; under NO_MLE, a point far along the way to the limit
+    drift: PyTree  # under NO_MLE, one more stride along that way
+    free: Bool[Array, "fits d"]
+    value: Float[Array, " fits"]  # A(η) − ⟨η, t⟩ in the frame
+    params: Params
+    eta: PyTree
+
+
+def default_tol(dtype: np.dtype) -> float:
+    """The most rounding error that a converged fit may hold, in standard errors."""
+    return 1e-3 if dtype.itemsize == 8 else 0.05
+
+
+def cost(definition: Definition, layout: Layout) -> int:
+    """About how many numbers `solve` holds per fit, for the batching driver."""
+    return 8 * layout.size if definition.closed_form else 4 * layout.size**2 + 8
+
+
+def each(function: Callable[..., Any], family: Defined, *per_fit: PyTree) -> Any:
+    """`function(definition, ...)` for each fit of a block."""
+    return jax.vmap(lambda family, *rest: function(family.definition, *rest))(family, *per_fit)
+
+
+def _objective(definition: Definition, eta: PyTree, target: PyTree) -> Float[Array, ""]:
+    return definition.A(eta) - inner(eta, target)
+
+
+def _publish(definition: Definition, frame: Frame, params: Params, eta: PyTree) -> tuple[Any, Any]:
+    """The named and natural parameters of the data as given, from those in the frame."""
+    params = definition.carry(params, frame)
+    return params, definition.natural(params) if definition.centring else eta
+
+
+def _closed(definition: Definition, target: PyTree) -> tuple[Params, PyTree]:
+    assert definition.closed_form is not None
+    params = OrderedDict(definition.closed_form(target))
+    return params, definition.natural(params)
+
+
+def _by_closed_form(
+    definition: Definition, target: PyTree, frame: Frame, tolerance: Float[Array, ""]
+) -> Solution:
+    layout, t = Layout.of(target), ravel(target)
+    params, eta = _closed(definition, target)
+    value = _objective(definition, eta, target)
+
+    def squared_noise(signs: Array) -> Array:
+        # The closed form's Jacobian is the inverse of the information.
+        rounding = layout.unravel(jnp.finfo(t.dtype).eps * signs * t)
+        _, moved = jax.jvp(lambda t: _closed(definition, t)[1], (target,), (rounding,))
+        return jnp.abs(inner(rounding, moved))
+
+    index = jnp.arange(layout.size)
+    signs = jnp.stack([1 - index % 2 * 2, 1 - index // 2 % 2 * 2]).astype(t.dtype)
+    resolved = jnp.isfinite(value) & (jax.vmap(squared_noise)(signs).max() <= tolerance**2)
+    status = jnp.where(resolved, Status.CONVERGED, Status.IMPRECISE)
+    still = jax.tree.map(jnp.zeros_like, eta)
+    published = _publish(definition, frame, params, eta)
+    return Solution(status, jnp.int32(0), eta, still, index >= 0, value, *published)
+
+
+def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLike) -> Solution:
+    family, definition = problem.family, problem.family.definition
+    layout = Layout.of(problem.target, batch_ndim=1)
+    t = jax.vmap(ravel, out_axes=-1)(problem.target)
+    if definition.minimal and definition.start:
+        start = each(declared_start, family, problem.target)
+        free, unit = jnp.ones(t.shape, bool), jnp.ones_like(t)
+    else:
+
+        def search(definition: Definition, target: PyTree) -> tuple[Array, Array, Array]:
+            anchor = find_anchor(definition, layout, t.dtype)
+            return choose_start(definition, anchor, target), anchor.free, anchor.scale
+
+        start, free, unit = each(search, family, problem.target)
+        free, unit = free.T, unit.T
+
+    def objective(eta: Float[Array, "d fits"]) -> newton.Expansion:
+        value, gradient, hessian = jax.vmap(
+            lambda family, eta: family.definition.expand(layout.unravel(eta)), (0, -1), -1
+        )(family, eta)
+        size = jnp.abs(value) + linalg.total(jnp.abs(eta * t))
+        return newton.Expansion(value - linalg.dot(eta, t), gradient - t, hessian, size, jnp.abs(t))
+
+    run = newton.minimize(
+        objective, start.T, free=free, active=active, tolerance=tolerance, max_iter=max_iter
+    )
+    status = jnp.where(run.resolved, Status.MAX_ITER, Status.IMPRECISE)
+    status = jnp.where(run.converged, Status.CONVERGED, status)
+    value, limit, drift, n_iter = run.value, run.point, jnp.zeros_like(t), run.n_iter
+    if definition.boundary is None:
+        # A runaway whose likelihood is unbounded looks the same as data that rounding has made
+        # constant, so only the range of the data can tell.
+        bounded = run.decrement < 0.05
+        constant = (problem.low == problem.high).reshape(len(active), -1).any(1)
+        no_mle = run.runaway & (bounded | constant)
+        stride = jnp.abs(run.step)
+        running = (stride > 1e-4 * jnp.abs(limit)) & (stride * jnp.maximum(unit, run.scale) > 1e-3)
+        settled = jnp.where(bounded, limit, jnp.nan)
+        limit = jnp.where(no_mle, jnp.where(running, run.step * jnp.inf, settled), limit)
+        drift = jnp.where(no_mle & running, run.step, 0)
+        value = jnp.where(no_mle & ~bounded, -jnp.inf, value)
+        status = jnp.where(no_mle, Status.NO_MLE, status)
+        no_start = jnp.isinf(run.decrement)
+        status = jnp.where(no_start, Status.MAX_ITER, status)
+        n_iter = jnp.where(no_start, 0, n_iter)
+        value, limit = (jnp.where(no_start, jnp.nan, part) for part in (value, limit))
+
+    unravel = jax.vmap(layout.unravel, -1)
+    eta = unravel(limit)
+    published = each(_publish, family, problem.frame, each(Definition.params, family, eta), eta)
+    return Solution(status, n_iter, unravel(run.point), unravel(drift), free.T, value, *published)
+
+
+def _at_boundary(definition: Definition, target: PyTree, frame: Frame, found: Solution) -> Solution:
+    """The limits at a boundary that the family has declared."""
+    assert definition.boundary is not None
+    limit = definition.boundary.limit or definition.closed_form
+    assert limit is not None
+    dtype = found.value.dtype
+    eps = float(jnp.finfo(dtype).eps)
+    local = OrderedDict((name, jnp.asarray(v, dtype)) for name, v in limit(target).items())
+    params, eta = _publish(definition, frame, local, definition.natural(local))
+    found = found._replace(status=jnp.asarray(Status.NO_MLE), params=params)
+    if not (definition.support and definition.support.discrete):
+        # The density becomes a spike, so no finite η stands in for the limit.
+        eta = jax.tree.map(lambda leaf: jnp.where(jnp.isinf(leaf), leaf, jnp.nan), eta)
+        local = jax.tree.map(lambda leaf: leaf * jnp.nan, eta)
+        return found._replace(local=local, value=found.value.at[...].set(-jnp.inf), eta=eta)
+
+    def approach(power: int) -> PyTree:
+        inside = definition.natural(jax.tree.map(lambda p: jnp.where(p == 0, eps**power, p), local))
+        far = -power * np.log(eps).item()
+        return jax.tree.map(lambda a: jnp.nan_to_num(a, posinf=far, neginf=-far), inside)
+
+    near = approach(2)
+    value = _objective(definition, near, target)
+    drift = jax.tree.map(jnp.subtract, approach(3), near)
+    return found._replace(
+        local=near, drift=drift, value=jnp.where(jnp.abs(value) < eps, 0, value), eta=eta
+    )
+
+
+def solve(problem: Problem, tol: Float[ArrayLike, ""], max_iter: Int[ArrayLike, ""]) -> Solution:
+    """Solve a block. No gradient flows through the answer until it is `attach`ed."""
+    problem = lax.stop_gradient(problem)
+    family, target, frame, low, high, count = problem
+    definition, usable = family.definition, count > 0
+    tolerance = tol * lax.rsqrt(jnp.maximum(count, _LEAST_COUNT))
+    on_edge = jnp.zeros_like(usable)
+    if definition.boundary:
+        on_edge = each(lambda d, *data: d.boundary.reached(*data), family, target, low, high)
+    if definition.closed_form:
+        found = each(_by_closed_form, family, target, frame, tolerance)
+    else:
+        found = _by_newton(problem, usable & ~on_edge, tolerance, max_iter)
+    overflowed = (found.status == Status.CONVERGED) & ~jax.vmap(all_finite)(found.eta)
+    found = found._replace(status=jnp.where(overflowed, Status.IMPRECISE, found.status))
+    if definition.boundary:
+        found = select(on_edge, each(_at_boundary, family, target, frame, found), found)
+    status = jnp.where(usable, found.status, Status.BAD_DATA).astype(jnp.int32)
+    speaks = usable & (status != Status.IMPRECISE)
+    local, value, params, eta = nan_unless(
+        speaks, (found.local, found.value, found.params, found.eta)
+    )
+    return lax.stop_gradient(
+        found._replace(status=status, local=local, value=value, params=params, eta=eta)
+    )
+
+
+def attach(problem: Problem, solution: Solution) -> Solution:
+    """Give the converged fits their derivatives, by the implicit function theorem."""
+
+    def differentiable(
+        definition: Definition, target: PyTree, frame: Frame, s: Solution
+    ) -> Solution:
+        if definition.closed_form:
+            params, eta = _closed(definition, target)
+        else:
+            layout = Layout.of(target)
+
+            def score(flat: Array) -> Array:
+                gradient = ravel(jax.grad(definition.A)(layout.unravel(flat))) - ravel(target)
+                return jnp.where(s.free, gradient, flat - ravel(s.local))
+
+            def divide(linear: Callable[[Array], Array], y: Array) -> Array:
+                matrix = jax.jacfwd(linear)(jnp.zeros_like(y))
+                return linalg.inverse(matrix[..., None], s.free[:, None])[..., 0] @ y
+
+            eta = layout.unravel(lax.custom_root(score, ravel(s.local), lambda _, at: at, divide))
+            params = definition.params(eta)
+        params, published = _publish(definition, frame, params, eta)
+        value = _objective(definition, eta, target)
+        return s._replace(local=eta, value=value, params=params, eta=published)
+
+    attached = each(differentiable, problem.family, problem.target, problem.frame, solution)
+    return select(solution.status == Status.CONVERGED, attached, solution)
+
+
+def from_mean(traced: bool, family: Defined, mean: PyTree) -> tuple[PyTree, Array, Array]:
+    """η, the status and the trials for a block of mean parameters, with no data behind them."""
+    usable = jax.vmap(all_finite)(mean)
+    zeros = jnp.zeros(usable.shape, jax.tree.leaves(mean)[0].dtype)
+    problem = Problem(
+        family, mean, Frame(zeros, zeros + 1), zeros + jnp.inf, zeros - jnp.inf, zeros + usable
+    )
+    solution = solve(problem, default_tol(zeros.dtype), DEFAULT_MAX_ITER)
+    if traced:
+        solution = attach(gate(solution.status == Status.CONVERGED, problem), solution)
+    answered = solution.status != Status.MAX_ITER
+    return nan_unless(answered, solution.eta), solution.status, solution.n_iter

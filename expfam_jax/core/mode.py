@@ -1,0 +1,91 @@
+"""What comes in goes out: NumPy in float64, or JAX arrays as the caller has them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import get_opaque_trace_state
+from jaxtyping import PyTree
+
+with jax.ensure_compile_time_eval():
+    _NO_TRACE = get_opaque_trace_state()
+
+_SHARED_CONSTANT = (
+    "JAX could not compile the family's functions. This happens when one closes over a NumPy "
+    "array and is used in both float32 and float64: write jnp.asarray(constant, eta.dtype) "
+    "inside the function."
+)
+
+
+class Mode(NamedTuple):
+    """How one public call computes and what it returns."""
+
+    dtype: np.dtype
+    numpy: bool  # no JAX array came in, so NumPy goes out
+    traced: bool  # inside jit, vmap or grad, where only the status can speak
+    on_host: bool  # the values are concrete, and NumPy can read them without a transfer
+    device: Any = None
+
+    @property
+    def xp(self) -> Any:
+        """The array module for reshaping and slicing between kernels."""
+        return np if self.on_host else jnp
+
+    def floats(self, tree: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: self.xp.asarray(leaf, self.dtype), tree)
+
+    def output(self, tree: PyTree) -> PyTree:
+        if self.numpy:
+            return jax.tree.map(_read_only, tree)
+        return jax.device_put(tree, self.device) if self.on_host else tree
+
+
+FLOAT64 = Mode(np.dtype(np.float64), numpy=True, traced=False, on_host=True)
+
+
+def _read_only(leaf: Any) -> Any:
+    array = np.asarray(leaf).view()
+    array.flags.writeable = False
+    return array if array.ndim else array[()]
+
+
+def is_traced() -> bool:
+    return get_opaque_trace_state() != _NO_TRACE
+
+
+def _choose(arguments: PyTree) -> Mode:
+    # A long list of numbers is data, and too slow to walk.
+    leaves = jax.tree.leaves(
+        arguments,
+        is_leaf=lambda node: (
+            isinstance(node, list) and len(node) > 64 and not isinstance(node[0], jax.Array)
+        ),
+    )
+    arrays = [leaf for leaf in leaves if isinstance(leaf, jax.Array)]
+    traced = is_traced() or any(isinstance(array, jax.core.Tracer) for array in arrays)
+    if not arrays and not traced:
+        return FLOAT64
+    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
+    dtype = jnp.promote_types(jnp.result_type(float, *floats), np.float32)
+    if traced:
+        return Mode(dtype, numpy=False, traced=True, on_host=False)
+    devices = set().union(*(array.devices() for array in arrays))
+    on_host = len(devices) == 1 and next(iter(devices)).platform == "cpu"
+    device = devices.pop() if on_host and any(array.committed for array in arrays) else None
+    return Mode(dtype, numpy=False, traced=False, on_host=on_host, device=device)
+
+
+@contextmanager
+def enter(*arguments: PyTree) -> Iterator[Mode]:
+    """Choose the mode of a public call from its arguments, and compute in it."""
+    mode = _choose(arguments)
+    try:
+        with jax.enable_x64(True) if mode.numpy else nullcontext():
+            yield mode
+    except ValueError as error:
+        if str(error).startswith("Cannot lower jaxpr"):
+            raise ValueError(_SHARED_CONSTANT) from error
+        raise

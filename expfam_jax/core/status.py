@@ -1,0 +1,89 @@
+"""How a fit ended, and the one warning that reports the failures of a call."""
+
+import enum
+import inspect
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from types import FrameType
+
+import numpy as np
+from jaxtyping import Int
+
+
+class Status(enum.IntEnum):
+    """How a fit ended. A result's `status` is an integer array of these."""
+
+    CONVERGED = 0
+    NO_MLE = 1
+    NOT_IDENTIFIED = 2
+    DEGENERATE = 3
+    IMPRECISE = 4
+    MAX_ITER = 5
+    BAD_DATA = 6
+
+    @property
+    def advice(self) -> str:
+        """What this status means, and what to try."""
+        return _ADVICE[self]
+
+
+_ADVICE = {
+    Status.CONVERGED: "The estimate is at the maximum.",
+    Status.NO_MLE: (
+        "The likelihood has no maximum, as when all rows are equal or an outcome never occurs. "
+        "The numbers are limits. Add data, or pass prior=."
+    ),
+    Status.NOT_IDENTIFIED: "The design is not of full rank. Drop the columns whose estimate is NaN.",
+    Status.DEGENERATE: "Every restart drove the likelihood to +inf. Pass prior=, or fit fewer parts.",
+    Status.IMPRECISE: (
+        "Rounding would show in the estimate, so it is NaN. Use float64, centre and rescale the "
+        "data, or raise tol= to accept fewer digits."
+    ),
+    Status.MAX_ITER: (
+        "The search ended undecided, and the numbers are its last iterate. Raise max_iter=, or "
+        "give the family a start=."
+    ),
+    Status.BAD_DATA: (
+        "A value is missing or outside the support, a weight is negative, or there are no rows. "
+        "Fit one alone to have the row named; nan_policy='omit' leaves out missing values."
+    ),
+}
+
+
+class FitWarning(UserWarning):
+    """Some fits of a call did not converge."""
+
+
+def _frames_to_caller() -> int:
+    """The `stacklevel` at which a warning points at the user's line."""
+    package = str(Path(__file__).parents[1])
+    level = 0
+    frame: FrameType | None = inspect.currentframe()
+    while frame and frame.f_code.co_filename.startswith(package):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def index_name(index: tuple[int, ...]) -> str:
+    return repr(index[0] if len(index) == 1 else index)
+
+
+def warn_of_failures(
+    status: Int[np.ndarray, "*batch"], name: Callable[[tuple[int, ...]], str] = index_name
+) -> None:
+    """Issue one `FitWarning` for all the fits that did not converge, each known by its `name`."""
+    failed = np.count_nonzero(status)
+    if not failed:
+        return
+    if status.ndim == 0:
+        only = Status(int(status))
+        lines = [f"The fit ended with {only.name}. {only.advice}"]
+    else:
+        lines = [f"{failed:,} of {status.size:,} fits did not converge."]
+        for kind in map(Status, np.unique(status[status != Status.CONVERGED])):
+            where = np.argwhere(status == kind)
+            first = ", ".join(name(tuple(index.tolist())) for index in where[:5])
+            more = ", ..." if len(where) > 5 else ""
+            lines.append(f"{kind.name}: {len(where):,}, at {first}{more}. {kind.advice}")
+    warnings.warn("\n".join(lines), FitWarning, stacklevel=_frames_to_caller())

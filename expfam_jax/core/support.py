@@ -1,0 +1,118 @@
+"""The sets that observations live in."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from jaxtyping import Array, ArrayLike, Bool, Float
+
+__all__ = ["Support", "counts", "integers", "interval", "points", "simplex"]
+
+
+class Support(Protocol):
+    """A set of observations. `str` of it completes the sentence "x must be …"."""
+
+    @property
+    def discrete(self) -> bool: ...
+
+    def contains(self, x: Float[Array, "*event"]) -> Bool[Array, "..."]:
+        """Whether one observation is in the set: true in every entry."""
+
+
+def _number(value: Any) -> str:
+    return f"{float(value):g}" if np.ndim(value) == 0 else "its bound"
+
+
+@dataclasses.dataclass(frozen=True)
+class Range:
+    """The numbers between two ends, or the whole numbers. An array is checked entry by entry."""
+
+    low: Any
+    high: Any
+    closed: bool
+    discrete: bool
+
+    def spans(self, x: Any) -> Any:
+        """Whether x lies between the ends. True of two values, it is true of all between."""
+        if self.closed:
+            return (x >= self.low) & (x <= self.high) & (abs(x) < math.inf)
+        return (x > self.low) & (x < self.high)
+
+    def contains(self, x: Any) -> Any:
+        return self.spans(x) & (x.round() == x) if self.discrete else self.spans(x)
+
+    def __str__(self) -> str:
+        low, high = _number(self.low), _number(self.high)
+        left = "[" if self.closed and low != "-inf" else "("
+        right = "]" if self.closed and high != "inf" else ")"
+        return f"{'a whole number' if self.discrete else 'a number'} in {left}{low}, {high}{right}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Points:
+    values: tuple[float, ...]
+    discrete = True
+
+    def contains(self, x: Array) -> Array:
+        xp = x.__array_namespace__()
+        return (x[..., None] == xp.asarray(self.values, x.dtype)).any(-1)
+
+    def __str__(self) -> str:
+        return "one of " + ", ".join(map(_number, self.values))
+
+
+@dataclasses.dataclass(frozen=True)
+class Simplex:
+    discrete = False
+
+    def contains(self, x: Array) -> Array:
+        # Proportions have often been through float32, whatever their type is now.
+        return (x > 0) & (abs(x.sum() - 1) < 1e-5)
+
+    def __str__(self) -> str:
+        return "positive parts that sum to 1"
+
+
+@dataclasses.dataclass(frozen=True)
+class Counts:
+    parts: int
+    total: Any
+    discrete = True
+
+    def contains(self, x: Array) -> Array:
+        if x.shape != (self.parts,):
+            raise ValueError(f"Each row must hold {self.parts} counts, but has shape {x.shape}.")
+        whole = integers(0).contains(x)
+        return whole if self.total is None else whole & (x.sum() == self.total)
+
+    def __str__(self) -> str:
+        return "counts" if self.total is None else f"counts that sum to {_number(self.total)}"
+
+
+def interval(
+    low: ArrayLike = -math.inf, high: ArrayLike = math.inf, *, closed: bool = False
+) -> Range:
+    """The numbers from `low` to `high`. Finite ends belong to it only if `closed`."""
+    return Range(low, high, closed, discrete=False)
+
+
+def integers(low: ArrayLike, high: ArrayLike | None = None) -> Range:
+    """The whole numbers from `low` to `high`, both included."""
+    return Range(low, math.inf if high is None else high, closed=True, discrete=True)
+
+
+def points(values: Sequence[float]) -> Points:
+    """A finite set of numbers."""
+    return Points(tuple(np.unique(np.asarray(values, float)).tolist()))
+
+
+def simplex() -> Simplex:
+    """Vectors of positive parts that sum to 1, within 1e-5."""
+    return Simplex()
+
+
+def counts(parts: int, total: ArrayLike | None = None) -> Counts:
+    """Vectors of `parts` counts, with the given sum if there is one."""
+    return Counts(parts, total)

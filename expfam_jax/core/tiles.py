@@ -1,0 +1,132 @@
+"""Reducing runs of rows of any lengths with kernels of a few fixed shapes.
+
+Each run is cut into tiles of one width, and each tile is reduced like a fit of a dense batch. The
+tiles' results are then the rows of a shorter table, until one is left per run. So ragged groups
+need no padding to the largest, a long sample needs little memory, and every sum is a tree.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+from jaxtyping import Int, PyTree
+
+from expfam_jax.core.batching import map_fits, next_power
+from expfam_jax.core.mode import Mode
+
+_TILE = 2**16  # the most numbers in a tile
+_SMALL_JOB = 2**16  # rows: below this, padding costs less than compiling for each length
+
+
+class Runs(NamedTuple):
+    """Consecutive runs of rows, once the rows are put in `order`."""
+
+    sizes: Int[np.ndarray, " runs"]
+    order: Int[np.ndarray, " rows"] | None = None
+
+    @classmethod
+    def from_codes(cls, codes: Int[np.ndarray, " rows"], count: int) -> "Runs":
+        """One run per code. Rows with the code −1 are left out."""
+        sizes = np.bincount(codes + 1, minlength=count + 1)
+        if sizes[0] == 0 and (codes[1:] >= codes[:-1]).all():
+            return cls(sizes[1:])
+        # Sorting packed (code, row) pairs is several times faster than a stable argsort.
+        bits = len(codes).bit_length()
+        packed = np.sort(codes << bits | np.arange(len(codes)))
+        return cls(sizes[1:], packed[sizes[0] :] & ((1 << bits) - 1))
+
+
+class Reduction(NamedTuple):
+    """`kernel(*static, per_run, rows, present)` reduces a block, where `present` masks its rows."""
+
+    kernel: Callable[..., PyTree]
+    static: tuple[Hashable, ...]
+    row_cost: int
+
+
+@dataclasses.dataclass(frozen=True)
+class _Whole:
+    mode: Mode
+
+    def __call__(self, _: None, per_run: PyTree, rows: PyTree) -> tuple[PyTree, PyTree, None]:
+        return per_run, self.mode.floats(rows), None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Windows:
+    mode: Mode
+    width: int
+
+    def __call__(self, source: PyTree, tiles: Int[np.ndarray, "tiles 5"]) -> tuple[PyTree, ...]:
+        (per_run, rows), (lane, run, start, first, last) = source, tiles.T
+
+        def windows(a: Any) -> Any:
+            if not self.mode.on_host:
+                corner, shape = (0 * start[0],) * (a.ndim - 2), (1, self.width, *a.shape[2:])
+                return jax.vmap(lambda i, j: lax.dynamic_slice(a, (i, j, *corner), shape)[0])(
+                    lane, start
+                )
+            shape = (len(a), a.shape[1] - self.width + 1, self.width, *a.shape[2:])
+            strides = a.strides[:2] + a.strides[1:]
+            view = np.lib.stride_tricks.as_strided(a, shape, strides, writeable=False)
+            return view[lane, start].astype(self.mode.dtype, copy=False)
+
+        position = np.arange(self.width)
+        present = (position >= first[:, None]) & (position < last[:, None])
+        return jax.tree.map(lambda a: a[lane, run], per_run), jax.tree.map(windows, rows), present
+
+
+def _width(sizes: Int[np.ndarray, " runs"], lanes: int, widest: int) -> int:
+    """One tile per run where that wastes little, else tiles of about half the mean run."""
+    longest, total = sizes.max(initial=1), sizes.sum()
+    for base in (4, 2):
+        width = max(4, next_power(base, longest))
+        if width <= widest and lanes * len(sizes) * width <= max(2 * lanes * total, 4 * _SMALL_JOB):
+            return width
+    return min(widest, max(4, next_power(2, total / max(len(sizes), 1) / 4)))
+
+
+def _lengthen(xp: Any, rows: Any, length: int) -> Any:
+    missing = xp.zeros((len(rows), length - rows.shape[1], *rows.shape[2:]), rows.dtype)
+    return xp.concatenate([rows, missing], axis=1)
+
+
+def reduce_runs(
+    mode: Mode, first: Reduction, then: Reduction, per_run: PyTree, rows: PyTree, runs: Runs
+) -> PyTree:
+    """Reduce `rows`, shaped (lanes, rows, ...), to one result for each lane and run.
+
+    `per_run` is shaped (lanes, runs); the result leads with one axis of lanes × runs. `first`
+    reduces the rows, and `then` reduces results like its own.
+    """
+    if runs.order is not None:
+        rows = jax.tree.map(lambda a: a.take(runs.order, axis=1), rows)
+    (lanes, length), sizes = jax.tree.leaves(rows)[0].shape[:2], runs.sizes
+    widest = max(4, next_power(4, _TILE / first.row_cost / 4))
+    options: dict[str, Any] = {"static": first.static}
+    fills_a_tile = len(sizes) == 1 and 0 < length <= 2 * widest
+    if fills_a_tile and (lanes * length > _SMALL_JOB or not mode.on_host):
+        fits = jax.tree.map(lambda a: a[:, 0], per_run), rows
+        cost = length * first.row_cost
+        return map_fits(mode, first.kernel, fits, cost=cost, gather=_Whole(mode), **options)
+
+    width = _width(sizes, lanes, widest)
+    if length < width:
+        rows, length = jax.tree.map(lambda a: _lengthen(mode.xp, a, width), rows), width
+    counts = np.maximum(1, -(-sizes // width))
+    run, ends = np.repeat(np.arange(len(sizes)), counts), sizes.cumsum()
+    begin = (ends - sizes)[run] + width * (np.arange(len(run)) - (counts.cumsum() - counts)[run])
+    start = np.minimum(begin, length - width)  # the last window steps back to stay inside
+    tiles = np.empty((lanes, len(run), 5), np.int64)
+    tiles[..., 0] = np.arange(lanes)[:, None]
+    tiles[..., 1:] = np.array([run, start, begin - start, ends[run] - start]).T
+    options |= {"gather": _Windows(mode, width), "source": (per_run, rows)}
+    cost = width * first.row_cost
+    reduced = map_fits(mode, first.kernel, (tiles.reshape(-1, 5),), cost=cost, **options)
+    if len(run) == len(sizes):
+        return reduced
+    rows = jax.tree.map(lambda a: a.reshape(lanes, len(run), *a.shape[1:]), reduced)
+    return reduce_runs(mode, then, then, per_run, rows, Runs(counts))

@@ -1,0 +1,53 @@
+"""Successes in a known number of trials."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import random
+from jaxtyping import ArrayLike
+
+from expfam_jax.core import support
+from expfam_jax.core.definition import Boundary
+from expfam_jax.core.factory import family_factory
+from expfam_jax.core.family import Family
+from expfam_jax.numerics.special import gammaln, softplus
+
+
+def _successes(trials: Any, **particular: Any) -> Family:
+    return Family(
+        log_partition=lambda eta: trials * softplus(eta),
+        statistic=lambda x: x,
+        support=support.integers(0, trials),
+        to_params=lambda eta: {"p": jax.nn.sigmoid(eta)},
+        to_natural=lambda p: jnp.log(p) - jnp.log1p(-p),
+        ranges={"p": "probability"},
+        closed_form=lambda t: {"p": jnp.where(t == trials, 1, t / trials)},
+        boundary=Boundary(
+            lambda t, low, high: (t == 0) & (high <= 0) | (t == trials) & (low >= trials)
+        ),
+        **particular,
+    )
+
+
+@family_factory()
+def bernoulli() -> Family:
+    """Parameter `p`, with T = x in {0, 1} and η = logit p."""
+    return _successes(
+        1,
+        log_base_measure=lambda x: 0.0,
+        sampler=lambda key, eta, shape: random.bernoulli(key, jax.nn.sigmoid(eta), shape),
+    )
+
+
+@family_factory(trials=support.integers(1))
+def binomial(trials: ArrayLike) -> Family:
+    """Parameter `p`, with T = x in {0, …, trials} and η = logit p."""
+    n: Any = trials
+    return _successes(
+        n,
+        log_base_measure=lambda x: gammaln(n + 1) - gammaln(x + 1) - gammaln(n - x + 1),
+        sampler=lambda key, eta, shape: random.binomial(
+            key, n, jax.nn.sigmoid(eta), shape, eta.dtype
+        ),
+    )

@@ -1,0 +1,106 @@
+"""Counts with no upper bound."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import random
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from expfam_jax.core import support
+from expfam_jax.core.definition import Boundary
+from expfam_jax.core.factory import family_factory
+from expfam_jax.core.family import Family
+from expfam_jax.numerics import draws
+from expfam_jax.numerics.special import betaln, gammaln, log1mexp
+
+
+@family_factory()
+def poisson() -> Family:
+    """Parameter `rate`, with T = x and η = log rate."""
+    return Family(
+        log_partition=jnp.exp,
+        statistic=lambda x: x,
+        log_base_measure=lambda x: -gammaln(x + 1),
+        support=support.integers(0),
+        sampler=lambda key, eta, shape: draws.poisson(key, jnp.exp(eta), shape),
+        to_params=lambda eta: {"rate": jnp.exp(eta)},
+        to_natural=lambda rate: jnp.log(rate),
+        ranges={"rate": "positive"},
+        closed_form=lambda t: {"rate": t},
+        boundary=Boundary.least(0),
+    )
+
+
+@family_factory()
+def geometric() -> Family:
+    """Parameter `p`, for the trials up to and including the first success: x ≥ 1, as in SciPy.
+
+    T = x and η = log(1 − p). For the failures before it, fit `negative_binomial(size=1)`.
+    """
+    return Family(
+        log_partition=lambda eta: eta - log1mexp(eta),
+        statistic=lambda x: x,
+        log_base_measure=lambda x: 0.0,
+        support=support.integers(1),
+        sampler=draws.geometric,
+        to_params=lambda eta: {"p": -jnp.expm1(eta)},
+        to_natural=lambda p: jnp.log1p(-p),
+        ranges={"p": "probability"},
+        closed_form=lambda t: {"p": 1 / t},
+        boundary=Boundary.least(1),
+    )
+
+
+@family_factory(size=support.interval(0))
+def negative_binomial(size: ArrayLike) -> Family:
+    """Parameter `mean`, with variance mean + mean² / size. T = x and η = log(mean / (mean + size))."""
+    r: Any = size
+
+    def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
+        first, second = random.split(key)
+        return draws.poisson(
+            second, random.gamma(first, r, shape, eta.dtype) / jnp.expm1(-eta), shape
+        )
+
+    return Family(
+        log_partition=lambda eta: -r * log1mexp(eta),
+        statistic=lambda x: x,
+        log_base_measure=lambda x: -betaln(r, x + 1) - jnp.log(x + r),
+        support=support.integers(0),
+        sampler=draw,
+        to_params=lambda eta: {"mean": r / jnp.expm1(-eta)},
+        to_natural=lambda mean: -jnp.log1p(r / mean),
+        ranges={"mean": "positive"},
+        closed_form=lambda t: {"mean": t},
+        boundary=Boundary.least(0),
+    )
+
+
+def _log_series_start(mean: Array) -> Array:
+    """The mean is (eᴸ − 1) / L for L = −log(1 − p); this is one step of that fixed point."""
+    return log1mexp(-jnp.log1p(2 * mean * jnp.log(mean)))
+
+
+def _draw_log_series(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
+    """A geometric count whose chance of success is (1 − p)ᵁ, for a uniform U."""
+    first, second = random.split(key)
+    log_failure = log1mexp(draws.open_uniform(first, shape, eta) * log1mexp(eta))
+    return draws.geometric(second, log_failure, shape)
+
+
+@family_factory()
+def log_series() -> Family:
+    """Parameter `p`, with probabilities proportional to pˣ / x for x ≥ 1. T = x and η = log p."""
+    return Family(
+        log_partition=lambda eta: jnp.log(-log1mexp(eta)),
+        statistic=lambda x: x,
+        log_base_measure=lambda x: -jnp.log(x),
+        support=support.integers(1),
+        sampler=_draw_log_series,
+        to_params=lambda eta: {"p": jnp.exp(eta)},
+        to_natural=lambda p: jnp.log(p),
+        ranges={"p": "probability"},
+        start=_log_series_start,
+        minimal=True,
+        boundary=Boundary.least(1, lambda t: {"p": 0.0}),
+    )

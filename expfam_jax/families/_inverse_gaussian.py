@@ -1,0 +1,40 @@
+"""The inverse Gaussian (Wald) distribution."""
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from expfam_jax.core import support
+from expfam_jax.core.centring import Centring, Params
+from expfam_jax.core.definition import Boundary
+from expfam_jax.core.factory import family_factory
+from expfam_jax.core.family import Family
+from expfam_jax.families._normal import HALF_LOG_2PI
+from expfam_jax.numerics import draws
+
+
+def _params(eta: tuple[Array, Array]) -> Params:
+    return {"mean": jnp.sqrt(-eta[1]) / jnp.sqrt(-eta[0]), "shape": -2 * eta[1]}
+
+
+@family_factory()
+def inverse_gaussian() -> Family:
+    """Parameters `mean` and `shape`, with T = (x, 1/x). The variance is mean³ / shape."""
+    return Family(
+        log_partition=lambda eta: -2 * jnp.sqrt(eta[0] * eta[1]) - jnp.log(-2 * eta[1]) / 2,
+        statistic=lambda x: (x, 1 / x),
+        log_base_measure=lambda x: -1.5 * jnp.log(x) - HALF_LOG_2PI,
+        support=support.interval(0),
+        sampler=lambda key, eta, shape: draws.inverse_gaussian(key, *_params(eta).values(), shape),  # type: ignore[call-arg]
+        to_params=_params,
+        to_natural=lambda mean, shape: (-shape / mean / mean / 2, -shape / 2),
+        ranges={"mean": "positive", "shape": "positive"},
+        closed_form=lambda t: {"mean": t[0], "shape": 1 / (t[1] - 1 / t[0])},
+        boundary=Boundary.constant_data(lambda t: {"mean": t[0], "shape": jnp.inf}),
+        centring=Centring(
+            "scale",
+            params=lambda p, _, scale: {"mean": p["mean"] * scale, "shape": p["shape"] * scale},
+            statistic=lambda t, _, scale: (t[0] * scale, t[1] / scale),
+            location=lambda p: p["mean"],
+            log_base_measure=lambda t, _, scale: -1.5 * jnp.log(scale),
+        ),
+    )

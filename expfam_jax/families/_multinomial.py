@@ -1,0 +1,95 @@
+"""Draws from k categories. η holds the k − 1 log odds against the last category."""
+
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import random
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+
+from expfam_jax.core import support
+from expfam_jax.core.definition import Boundary
+from expfam_jax.core.factory import family_factory
+from expfam_jax.core.family import Family
+from expfam_jax.numerics.special import gammaln
+
+
+def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
+    return jnp.append(eta, 0)
+
+
+def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> Family:
+    if operator.index(k) < 2:
+        raise ValueError(f"k is the number of categories, and must be at least 2, not {k}.")
+
+    def shares(t: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
+        return jnp.append(t / trials, 1 - t.sum() / trials)
+
+    def no_share_for_last(t: Float[Array, " k_less_1"]) -> Array:
+        return jnp.abs(shares(t)[-1]) < 8 * jnp.finfo(t.dtype).eps
+
+    def limit(t: Float[Array, " k_less_1"]) -> dict[str, Array]:
+        return {"p": shares(t).at[-1].multiply(~no_share_for_last(t))}
+
+    return Family(
+        log_partition=lambda eta: trials * jax.nn.logsumexp(_logits(eta)),
+        to_params=lambda eta: {"p": jax.nn.softmax(_logits(eta))},
+        to_natural=lambda p: jnp.log(p[:-1]) - jnp.log(p[-1]),
+        ranges={"p": "probability"},
+        closed_form=lambda t: {"p": shares(t)},
+        boundary=Boundary(
+            lambda t, low, high: (t == 0).any() | no_share_for_last(t) & last_is_absent(high), limit
+        ),
+        **particular,
+    )
+
+
+@family_factory()
+def categorical(k: int) -> Family:
+    """Parameter `p`, for x in {0, …, k − 1}. T holds the indicators of all but the last."""
+
+    def weighted_sum(x: Float[Array, " n"], weights: Float[Array, " n"]) -> Array:
+        return jnp.bincount(x.astype(int), weights, length=k)[:-1]
+
+    return _categories(
+        k,
+        1,
+        lambda high: high < k - 1,
+        statistic=lambda x: (x == jnp.arange(k - 1)).astype(float),
+        log_base_measure=lambda x: 0.0,
+        support=support.integers(0, k - 1),
+        sampler=lambda key, eta, shape: random.choice(
+            key, k, shape, p=jax.nn.softmax(_logits(eta))
+        ),
+        weighted_sum=weighted_sum if k > 8 else None,
+    )
+
+
+@family_factory(trials=support.integers(1))
+def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
+    """Parameter `p`, for rows of k counts.
+
+    Given `trials`, every row sums to it and T is the first k − 1 counts. Without, each row has its
+    own total, T is its first k − 1 proportions, and the methods describe one trial.
+    """
+    n: Any = 1 if trials is None else trials
+
+    def statistic(x: Float[Array, " k"]) -> Float[Array, " k_less_1"]:
+        return x[:-1] / jnp.maximum(x.sum(), 1) if trials is None else x[:-1]
+
+    def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
+        p = jax.nn.softmax(_logits(eta))
+        return random.multinomial(key, n, p, shape=(*shape, k), dtype=eta.dtype)
+
+    return _categories(
+        k,
+        n,
+        lambda high: high.ravel()[-1] <= 0,
+        statistic=statistic,
+        event_ndim=1,
+        exposure=jnp.sum if trials is None else None,
+        log_base_measure=lambda x: gammaln(x.sum() + 1) - gammaln(x + 1).sum(),
+        support=support.counts(k, trials),
+        sampler=draw,
+    )

@@ -1,0 +1,109 @@
+"""The normal distribution, and the distribution whose logarithm is normal."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import random
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
+
+from expfam_jax.core import support
+from expfam_jax.core.centring import Centring
+from expfam_jax.core.definition import Boundary
+from expfam_jax.core.factory import family_factory
+from expfam_jax.core.family import Family
+
+HALF_LOG_2PI = math.log(2 * math.pi) / 2
+
+_Pair = tuple[Array, Array]
+
+
+def _params(eta: _Pair) -> dict[str, Array]:
+    return {"mean": eta[0] / (-2 * eta[1]), "variance": 1 / (-2 * eta[1])}
+
+
+def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
+    mean, variance = _params(eta).values()
+    return mean + jnp.sqrt(variance) * random.normal(key, shape, mean.dtype)
+
+
+def _moved(t: _Pair, shift: Array, scale: Any = 1) -> _Pair:
+    return shift + scale * t[0], shift * (shift + 2 * scale * t[0]) + scale**2 * t[1]
+
+
+# What the two families share: everything but the variable that is normal.
+_SHARED: dict[str, Any] = {
+    "log_partition": lambda eta: eta[0] * _params(eta)["mean"] / 2 - jnp.log(-2 * eta[1]) / 2,
+    "to_params": _params,
+    "to_natural": lambda mean, variance: (mean / variance, -0.5 / variance),
+    "ranges": {"variance": "positive"},
+    "closed_form": lambda t: {"mean": t[0], "variance": t[1] - t[0] ** 2},
+    "boundary": Boundary.constant_data(),
+}
+
+
+def _of_known_variance(v: Any) -> Family:
+    return Family(
+        log_partition=lambda eta: v * eta**2 / 2,
+        statistic=lambda x: x,
+        log_base_measure=lambda x: -((x / jnp.sqrt(v)) ** 2) / 2 - jnp.log(v) / 2 - HALF_LOG_2PI,
+        support=support.interval(),
+        sampler=lambda key, eta, shape: (
+            v * eta + jnp.sqrt(v) * random.normal(key, shape, eta.dtype)
+        ),
+        to_params=lambda eta: {"mean": v * eta},
+        to_natural=lambda mean: mean / v,
+        closed_form=lambda t: {"mean": t},
+        centring=Centring(
+            "shift",
+            params=lambda p, shift, _: {"mean": p["mean"] + shift},
+            statistic=lambda t, shift, _: t + shift,
+            location=lambda p: p["mean"],
+            log_base_measure=lambda t, shift, _: -shift * (t + shift / 2) / v,
+        ),
+    )
+
+
+@family_factory(variance=support.interval(0))
+def normal(variance: ArrayLike | None = None) -> Family:
+    """Parameters `mean` and `variance`, with T = (x, x²); given the variance, `mean` and T = x."""
+    if variance is not None:
+        return _of_known_variance(variance)
+    return Family(
+        statistic=lambda x: (x, x * x),
+        log_base_measure=lambda x: -HALF_LOG_2PI,
+        support=support.interval(),
+        sampler=_draw,
+        centring=Centring(
+            "affine",
+            params=lambda p, shift, scale: {
+                "mean": shift + scale * p["mean"],
+                "variance": scale * p["variance"] * scale,
+            },
+            statistic=_moved,
+            location=lambda p: p["mean"],
+        ),
+        **_SHARED,
+    )
+
+
+@family_factory()
+def log_normal() -> Family:
+    """Parameters `mean` and `variance` of log x, with T = (log x, log² x)."""
+    return Family(
+        statistic=lambda x: (jnp.log(x), jnp.log(x) ** 2),
+        log_base_measure=lambda x: -jnp.log(x) - HALF_LOG_2PI,
+        support=support.interval(0),
+        sampler=lambda key, eta, shape: jnp.exp(_draw(key, eta, shape)),
+        centring=Centring(
+            "scale",
+            params=lambda p, _, scale: {
+                "mean": p["mean"] + jnp.log(scale),
+                "variance": p["variance"],
+            },
+            statistic=lambda t, _, scale: _moved(t, jnp.log(scale)),
+            location=lambda p: jnp.exp(p["mean"]),
+            log_base_measure=lambda t, _, scale: -jnp.log(scale),
+        ),
+        **_SHARED,
+    )

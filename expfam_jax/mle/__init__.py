@@ -1,0 +1,1 @@
+"""Maximum likelihood for complete data: summaries, `fit` and its result."""

@@ -1,0 +1,187 @@
+"""`fit`: maximum likelihood for a batch of samples."""
+
+import math
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from expfam_jax.core import intake, inversion
+from expfam_jax.core.batching import map_fits
+from expfam_jax.core.broadcasting import Batched, batch_shape, parameters, reshape_batch
+from expfam_jax.core.centring import Frame
+from expfam_jax.core.definition import Definition, Layout, inner
+from expfam_jax.core.family import Family, require_a_start
+from expfam_jax.core.gradients import gate, select
+from expfam_jax.core.inversion import Problem, Solution, each
+from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.prior import Prior
+from expfam_jax.core.status import Status, warn_of_failures
+from expfam_jax.mle.moments import Moments, restate
+from expfam_jax.mle.result import FitResult
+from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
+from expfam_jax.mle.summary import Summary, require_family, require_same_family, summarize_sample
+from expfam_jax.mle.uncertainty import Fitted
+
+
+def _pose(definition: Definition, moments: Moments, prior: Prior | None) -> tuple[Any, ...]:
+    """One fit's part of a `Problem`. A prior's imagined rows join the real ones."""
+    frame = moments.frame(definition)
+    mass = jnp.where(moments.count >= 0, moments.mass, jnp.nan)
+    if prior is None:
+        return moments.statistic, frame, moments.low, moments.high, mass
+    imagined, _ = restate(definition, prior.statistic, mass, frame.inverse())
+    count = jnp.where(jnp.isfinite(prior.count) & (prior.count >= 0), prior.count, jnp.nan)
+    total = mass + count
+    target = jax.tree.map(
+        lambda t, s: mass / total * t + count / total * s, moments.statistic, imagined
+    )
+    no_range = jnp.full_like(moments.low, jnp.inf), jnp.full_like(moments.high, -jnp.inf)
+    low, high = select(count == 0, (moments.low, moments.high), no_range)
+    return select(count == 0, moments.statistic, target), frame, low, high, total
+
+
+def _log_likelihood(moments: Moments, target: Any, frame: Frame, s: Solution) -> Float[Array, ""]:
+    """Of the data alone, though `target` may hold a prior."""
+    excess = jax.tree.map(jnp.subtract, moments.statistic, target)
+    per_row = jnp.where(jnp.isinf(s.value), 0, inner(s.local, excess)) - s.value
+    return moments.mass * per_row + moments.count * (moments.log_h - jnp.log(frame.scale).sum())
+
+
+def _fit_block(
+    traced: bool,
+    family: Family,
+    moments: Moments,
+    prior: Prior | None,
+    tol: Float[Array, ""],
+    max_iter: Int[Array, ""],
+) -> Fitted:
+    problem = Problem(family, *each(_pose, family, moments, prior))
+    s = inversion.solve(problem, tol, max_iter)
+    if traced:
+        family, moments, prior = gate(s.status == Status.CONVERGED, (family, moments, prior))
+        problem = Problem(family, *each(_pose, family, moments, prior))
+        s = inversion.attach(problem, s)
+    log_likelihood = jax.vmap(_log_likelihood)(moments, problem.target, problem.frame, s)
+    return Fitted(
+        status=s.status,
+        n_iter=s.n_iter,
+        params=s.params,
+        eta=s.eta,
+        log_likelihood=log_likelihood,
+        n=moments.count,
+        mass=problem.count,
+        frame=problem.frame,
+        local=s.local,
+        drift=s.drift,
+        free=s.free,
+    )
+
+
+def _read_prior(mode: Mode, summary: Summary, prior: Any) -> Batched:
+    if not isinstance(prior, Prior):
+        raise TypeError(f"prior must be an ef.Prior, not {type(prior).__name__}.")
+    mean = parameters(
+        mode, summary.family, prior.statistic, "The prior's statistic", event=summary._event
+    )
+    count = intake.floats(mode, prior.count, "The prior's count")
+    checked = Prior(mean.tree, count)
+    if not mode.traced:
+        if (
+            not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checked))
+            or (count < 0).any()
+        ):
+            raise ValueError("A prior needs a finite statistic, and a finite count of at least 0.")
+    return Batched(checked, (*mean.ranks, 0))
+
+
+def _fit_summary(
+    mode: Mode, summary: Summary, prior: Any, tol: float | None, max_iter: int
+) -> FitResult:
+    tol = inversion.default_tol(mode.dtype) if tol is None else float(tol)
+    if not 0 < tol <= 1 or operator.index(max_iter) < 1:
+        raise ValueError(
+            f"tol must be in (0, 1] and max_iter at least 1, not {tol} and {max_iter}."
+        )
+    batch = summary.n.shape
+    fits: tuple[Any, ...] = (summary.family, summary._moments, None)
+    if prior is not None:
+        priors, given = _read_prior(mode, summary, prior), Batched.leading(fits, len(batch))
+        batch = batch_shape(batch, *priors.shapes())
+        fits = (*given.spread(mode, batch)[:2], priors.spread(mode, batch))
+    layout = Layout.of(fits[1].statistic, len(batch))
+    fitted = map_fits(
+        mode,
+        _fit_block,
+        reshape_batch(fits, len(batch), (math.prod(batch),)),
+        cost=inversion.cost(summary.family.definition, layout),
+        static=(mode.traced,),
+        shared=(mode.dtype.type(tol), np.int32(max_iter)),
+    )
+    return FitResult(fits[0], reshape_batch(fitted, 1, batch), summary._labels)
+
+
+def fit(
+    family: Family,
+    x: Any,
+    *,
+    weights: Any = None,
+    groups: Any = None,
+    nan_policy: NanPolicy = "raise",
+    prior: Prior | None = None,
+    data: Any = None,
+    tol: float | None = None,
+    max_iter: int = inversion.DEFAULT_MAX_ITER,
+) -> FitResult:
+    """Fit `family` by maximum likelihood to each sample of a batch.
+
+    Args:
+        x: an array shaped `(*batch, n, *event)`; a series; a data frame, each column of which is
+            a fit under a scalar family; or a `Summary`.
+        weights: a frequency for each row, shaped `(*batch, n)` or broadcastable to it. A zero
+            weight removes its row, whatever the row holds.
+        groups: a label for each row, in one column or several. There is one fit per label, on
+            the last batch axis, in sorted order.
+        nan_policy: "raise" treats a missing value as bad data; "omit" leaves its row out.
+        prior: a conjugate prior. The fit is then the posterior mode in η.
+        data: a data frame. `x`, `weights` and `groups` may then be names of its columns.
+        tol: the most rounding error to accept, in standard errors, before a fit is `IMPRECISE`:
+            by default 0.001 in float64 and 0.05 in float32.
+        max_iter: the most trial points for one fit.
+
+    Bad data raises `ValueError` in an unbatched call. Any other failure sets that fit's status,
+    and the call issues one `FitWarning`.
+
+    >>> import expfam_jax as ef
+    >>> result = ef.fit(ef.families.poisson(), [2, 4, 9, 1], groups=["a", "a", "b", "b"])
+    >>> result.groups.tolist(), result.params["rate"].tolist()
+    (['a', 'b'], [3.0, 5.0])
+    """
+    require_family(family)
+    with enter(family, x, weights, groups, prior) as mode:
+        sample = None
+        if isinstance(x, Summary):
+            if any(given is not None for given in (weights, groups, data)):
+                raise TypeError(
+                    "A summary has no rows: give weights, groups and data to summarize."
+                )
+            require_same_family(mode, family, x)
+            x = mode.floats(x)
+            fixed = jax.tree.structure(family).unflatten(jax.tree.leaves(x.family))
+            summary = Summary(fixed, x._moments, x._labels)
+        else:
+            sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
+            summary = summarize_sample(mode, family, sample)
+        result = _fit_summary(mode, summary, prior, tol, max_iter)
+        if not mode.traced:
+            status = np.asarray(result.status)
+            if status.any():
+                if status.ndim == 0 and status == Status.BAD_DATA:
+                    empty = "The summary holds no rows, or a bad one."
+                    raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
+                require_a_start(status, np.asarray(result.n_iter))
+                warn_of_failures(status, summary._labels.name)
+        return mode.output(result)

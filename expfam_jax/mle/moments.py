@@ -1,0 +1,174 @@
+"""The pass over the data: rows to centred moments, and several moments to one."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, PyTree
+
+from expfam_jax.core.centring import Frame, frame_of
+from expfam_jax.core.definition import Defined, Definition, Layout, all_finite
+from expfam_jax.core.gradients import gate, select
+from expfam_jax.core.support import Range
+from expfam_jax.core.tiles import Reduction
+
+
+class Moments(NamedTuple):
+    """All that a fit needs of its rows. The shapes are those of one fit."""
+
+    count: Float[Array, ""]  # type: ignore[assignment]  # Σw; NaN if a row is bad
+    exposure: Float[Array, ""] | None  # Σw m(x), if the family has an m
+    centre: Float[Array, "*event"]
+    low: Float[Array, "*event"]
+    high: Float[Array, "*event"]
+    statistic: PyTree  # the mean of T, in the frame
+    log_h: Float[Array, ""]  # the mean of log h, in the frame
+
+    @property
+    def mass(self) -> Float[Array, ""]:
+        """The factor on ⟨η, T⟩ − A(η) in the log-likelihood."""
+        return self.count if self.exposure is None else self.exposure
+
+    def frame(self, definition: Definition) -> Frame:
+        return frame_of(definition.centring, *lax.stop_gradient((self.centre, self.low, self.high)))
+
+
+def _mean(
+    values: Float[Array, "n *rest"], share: Float[Array, " n"] | None
+) -> Float[Array, "*rest"]:
+    if share is None:
+        return values.mean(0)
+    return (values * jnp.expand_dims(share, range(1, values.ndim))).sum(0)
+
+
+def _shares(weights: Float[Array, " n"]) -> tuple[Float[Array, ""], Float[Array, " n"]]:
+    total = weights.sum()
+    return total, weights / jnp.where(total > 0, total, 1)
+
+
+def _settle(definition: Definition, moments: Moments, valid: Bool[Array, ""]) -> Moments:
+    """Make constant data exact, and give no rows and bad rows their one form each."""
+    constant = (moments.low == moments.high).all()
+    exact = definition.T(moments.frame(definition).local(moments.low))
+    # The value is the exact one, and the derivative is that of the mean.
+    snapped = jax.tree.map(
+        lambda t, e: lax.stop_gradient(e) + (t - lax.stop_gradient(t)), moments.statistic, exact
+    )
+    moments = moments._replace(statistic=select(constant, snapped, moments.statistic))
+    empty = moments.count == 0
+    valid &= empty | all_finite(moments)
+    blank = jax.tree.map(jnp.zeros_like, moments)
+    blank = blank._replace(
+        count=jnp.where(valid, blank.count, jnp.nan),
+        low=blank.low + jnp.inf,
+        high=blank.high - jnp.inf,
+    )
+    return select(valid & ~empty, moments, blank)
+
+
+def _of_rows(
+    omit: bool,
+    definition: Definition,
+    rows: tuple[Float[Array, "n *event"], Float[Array, " n"] | None],
+    present: Bool[Array, " n"] | None,
+) -> Moments:
+    x, weights = rows
+    count, share, valid = jnp.asarray(len(x), x.dtype), None, jnp.asarray(True)
+    if omit or weights is not None or present is not None:
+        weights = jnp.ones(len(x), x.dtype) if weights is None else weights
+        keep = weights != 0 if present is None else present & (weights != 0)
+        if omit:
+            keep &= ~jnp.isnan(weights) & ~jnp.isnan(x).reshape(len(x), -1).any(1)
+        # A removed row may hold anything, so a kept row takes its place.
+        kept_row = x[jnp.where(keep, jnp.arange(len(x), dtype=x.dtype), 0).max().astype(int)]
+        x = jnp.where(jnp.expand_dims(keep, range(1, x.ndim)), x, kept_row)
+        weights = jnp.where(keep, weights, 0)
+        (count, share), valid = _shares(weights), weights.min() >= 0
+
+    low, high = lax.stop_gradient((x.min(0), x.max(0)))
+    centre = lax.stop_gradient(jnp.clip(_mean(x, share), low, high))
+    frame, support = frame_of(definition.centring, centre, low, high), definition.support
+    if isinstance(support, Range) and not support.discrete:
+        inside = support.spans(low).all() & support.spans(high).all()
+    else:
+        inside = jax.vmap(definition.contains)(x).all()
+    valid &= inside | (count == 0)
+
+    local = frame.local(x)
+    log_h = (
+        _mean(jax.vmap(definition.log_h)(local), share)
+        if definition.log_base_measure
+        else count * 0
+    )
+    exposure = None
+    if definition.exposure:
+        per_row = jax.vmap(definition.exposure)(local)
+        exposure, share = _shares(per_row if weights is None else per_row * weights)
+    if definition.weighted_sum:
+        share = jnp.full(len(x), 1 / len(x), x.dtype) if share is None else share
+        statistic = definition.weighted_sum(local, share)
+    else:
+        # Each part is averaged alone: stacking them first is ten times slower.
+        statistic = jax.tree.map(lambda t: _mean(t, share), jax.vmap(definition.T)(local))
+    return _settle(definition, Moments(count, exposure, centre, low, high, statistic, log_h), valid)
+
+
+def restate(
+    definition: Definition, statistic: PyTree, log_h: Array, change: Frame
+) -> tuple[PyTree, Array]:
+    """The means of T and log h after a change of variable."""
+    if (centring := definition.centring) is None:
+        return statistic, log_h
+    rise = centring.log_base_measure(statistic, *change)
+    return centring.statistic(statistic, *change), log_h + rise
+
+
+def _of_moments(
+    definition: Definition, parts: Moments, present: Bool[Array, " n"] | None
+) -> Moments:
+    keep = parts.count != 0 if present is None else present & (parts.count != 0)
+    blank = jax.tree.map(jnp.zeros_like, parts)
+    parts = select(keep, parts, blank._replace(low=blank.low + jnp.inf, high=blank.high - jnp.inf))
+    (count, share), (mass, mass_share) = _shares(parts.count), _shares(parts.mass)
+    low, high = parts.low.min(0), parts.high.max(0)
+    centre = lax.stop_gradient(jnp.clip(_mean(parts.centre, share), low, high))
+    frame = frame_of(definition.centring, centre, low, high)
+
+    def in_frame(keep: Array, part: Moments) -> tuple[PyTree, Array]:
+        change = select(keep, part.frame(definition), frame).within(frame)
+        return restate(definition, part.statistic, part.log_h, change)
+
+    statistics, log_hs = jax.vmap(in_frame)(keep, parts)
+    statistic = jax.tree.map(lambda t: _mean(t, mass_share), statistics)
+    exposure = None if parts.exposure is None else mass
+    pooled = Moments(count, exposure, centre, low, high, statistic, _mean(log_hs, share))
+    return _settle(definition, pooled, jnp.asarray(True))
+
+
+def _block(
+    reduce: Callable[..., Moments], traced: bool, family: Defined, rows: Any, present: Any
+) -> Moments:
+    def run(family: Defined, rows: Any) -> Moments:
+        return jax.vmap(lambda f, r, p: reduce(f.definition, r, p))(family, rows, present)
+
+    moments = run(family, rows)
+    # The second run repeats the first, so the compiler drops it unless a gradient is taken.
+    return run(*gate(moments.count > 0, (family, rows))) if traced else moments
+
+
+_OF_ROWS = {omit: functools.partial(_of_rows, omit) for omit in (False, True)}
+
+
+def row_reduction(
+    definition: Definition, layout: Layout, event: tuple[int, ...], omit: bool, traced: bool
+) -> Reduction:
+    cost = math.prod(event) if definition.weighted_sum else max(math.prod(event), layout.size // 2)
+    return Reduction(_block, (_OF_ROWS[omit], traced), max(cost, 1))
+
+
+def pooling(layout: Layout, traced: bool) -> Reduction:
+    return Reduction(_block, (_of_moments, traced), 5 + layout.size)

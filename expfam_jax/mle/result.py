@@ -1,0 +1,263 @@
+"""The result of `fit`."""
+
+import dataclasses
+import math
+import operator
+import statistics
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from expfam_jax.core import intake, tables
+from expfam_jax.core.batching import map_fits
+from expfam_jax.core.broadcasting import Batched, apply, observations, reshape_batch
+from expfam_jax.core.centring import Params
+from expfam_jax.core.definition import Layout
+from expfam_jax.core.family import Family
+from expfam_jax.core.labels import Labels, label_columns
+from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.status import Status
+from expfam_jax.mle import uncertainty
+from expfam_jax.mle.uncertainty import Fitted
+
+
+class Estimate(NamedTuple):
+    """A function of η at the fit, with its delta-method error and Wald interval."""
+
+    value: PyTree
+    stderr: PyTree
+    low: PyTree
+    high: PyTree
+
+
+def _normal_quantile(level: float) -> float:
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
+    return -statistics.NormalDist().inv_cdf((1 - level) / 2)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class FitResult:
+    """A batch of fits. Every field leads with the batch's axes, and no rows of data are kept."""
+
+    family: Family
+    _fit: Fitted
+    _labels: Labels = dataclasses.field(metadata={"static": True})
+
+    @property
+    def status(self) -> Int[Array, "*batch"]:
+        """How each fit ended, as values of `Status`."""
+        return self._fit.status
+
+    @property
+    def converged(self) -> Bool[Array, "*batch"]:
+        return self.status == int(Status.CONVERGED)
+
+    @property
+    def n_iter(self) -> Int[Array, "*batch"]:
+        """The trial points that Newton's method evaluated; 0 under a closed form."""
+        return self._fit.n_iter
+
+    @property
+    def n(self) -> Float[Array, "*batch"]:
+        """The sum of the weights of the rows that were used."""
+        return self._fit.n
+
+    @property
+    def eta(self) -> PyTree:
+        return self._fit.eta
+
+    @property
+    def params(self) -> Params:
+        return dict(self._fit.params)
+
+    @property
+    def log_likelihood(self) -> Float[Array, "*batch"]:
+        """Of the data alone, also where there is a prior."""
+        return self._fit.log_likelihood
+
+    @property
+    def df(self) -> Int[Array, "*batch"]:
+        """The number of free parameters: the rank of the statistic."""
+        return self._fit.free.sum(-1, dtype=np.int32)
+
+    @property
+    def aic(self) -> Float[Array, "*batch"]:
+        return 2 * self.df.astype(self.n.dtype) - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> Float[Array, "*batch"]:
+        with np.errstate(all="ignore"):
+            log_n = self.n.__array_namespace__().log(self.n)
+            return self.df.astype(self.n.dtype) * log_n - 2 * self.log_likelihood
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The sorted labels of the last batch axis; tuples, if there were several columns."""
+        return None if self._labels.groups is None else self._labels.groups.labels
+
+    @property
+    def columns(self) -> np.ndarray | None:
+        """The names of the columns, if each column of a data frame was a fit."""
+        return None if self._labels.columns is None else self._labels.columns.labels
+
+    def _each_fit(self, mode: Mode, kernel: Callable[..., PyTree], *static: Hashable) -> PyTree:
+        batch = self.status.shape
+        layout = Layout.of(self._fit.local, len(batch))
+        layout.require_dense()
+        fits = jax.tree.map(mode.xp.asarray, (self.family, self._fit))
+        fits = reshape_batch(fits, len(batch), (math.prod(batch),))
+        found = map_fits(mode, kernel, fits, cost=2 * layout.size**2, static=static)
+        return mode.output(reshape_batch(found, 1, batch))
+
+    def _on_first_use(self, kernel: Callable[..., PyTree]) -> PyTree:
+        cache = vars(self).setdefault("_computed", {})
+        if kernel not in cache:
+            with enter(self) as mode:
+                found = self._each_fit(mode, kernel)
+            if mode.traced:
+                return found
+            cache[kernel] = found
+        return cache[kernel]
+
+    @property
+    def stderr(self) -> Params:
+        """The standard errors of `params`, from the information at the fit."""
+        return dict(self._on_first_use(uncertainty.standard_errors))
+
+    @property
+    def cov(self) -> Float[Array, "*batch d d"]:
+        """The covariance of the flattened `eta`. A redundant entry is held fixed, so has zeros."""
+        return self._on_first_use(uncertainty.covariance_of_eta)
+
+    def confint(
+        self, level: float = 0.95, *, scale: Literal["range", "linear"] = "range"
+    ) -> Params:
+        """Wald intervals for `params`, with the two ends on a last axis.
+
+        By default the interval of a positive parameter is made on the log scale and that of a
+        probability on the logit scale, so each stays in its range. `scale="linear"` gives
+        estimate ± z · stderr.
+        """
+        if scale not in ("range", "linear"):
+            raise ValueError(f"scale must be 'range' or 'linear', not {scale!r}.")
+        with enter(self) as mode:
+            z = Batched.scalars(mode.dtype.type(_normal_quantile(level)))
+            both = (self._fit.params, OrderedDict(self.stderr))
+            given = (Batched.leading(part, self.status.ndim) for part in both)
+            static = (scale == "range",)
+            return dict(apply(mode, uncertainty.intervals, self.family, *given, z, static=static))
+
+    def estimate(self, fn: Callable[[PyTree], PyTree], level: float = 0.95) -> Estimate:
+        """Any JAX function of one fit's `eta`, with its standard error and interval."""
+        z = _normal_quantile(level)
+        with enter(self) as mode:
+            value, error = self._each_fit(mode, uncertainty.function_of_eta, fn)
+            low, high = (jax.tree.map(lambda v, e, k=k: v + k * e, value, error) for k in (-z, z))
+            return Estimate(value, error, low, high)
+
+    def log_prob(self, x: Any, groups: Any = None) -> Float[Array, "*batch rows"]:
+        """The log-density of new rows, laid out as for `fit`; rows without batch axes go to all.
+
+        With `groups`, each row is scored by the fit of its own label.
+        """
+        with enter(self, x) as mode:
+            x = self._in_fitted_columns(mode, x)
+            rows, event = observations(mode, self.family.definition, x)
+            fit, ndim = self._fit, self.status.ndim
+            if event != (fitted := fit.frame.shift.shape[ndim:]):
+                raise ValueError(f"The fit is of observations of shape {fitted}, not {event}.")
+            model = mode.floats((self.family, fit.local, fit.drift, fit.frame))
+            row_axes = rows.shapes()[0]
+            if groups is not None:
+                place = (slice(None),) * (ndim - 1) + (self._positions(groups, row_axes),)
+                model = jax.tree.map(lambda leaf: leaf[place], model)
+            elif row_axes:
+                model, ndim = reshape_batch(model, ndim, (*self.status.shape, 1)), ndim + 1
+            parts = (Batched.leading(part, ndim) for part in model[1:])
+            return apply(mode, uncertainty.log_prob, model[0], *parts, rows)
+
+    def _in_fitted_columns(self, mode: Mode, x: Any) -> Any:
+        """A wide frame as an array of (columns, rows), its columns matched by name."""
+        table = intake.as_table(x)
+        if not intake.is_frame(table) or self.family.event_ndim:
+            return x
+        values = intake.numbers(mode, x, "x").T
+        if self.columns is None:
+            return values
+        place = {name: position for position, name in enumerate(table.columns)}
+        if missing := [name for name in self.columns if name not in place]:
+            raise ValueError(f"x lacks the fitted column {missing[0]!r}.")
+        return values[np.array([place[name] for name in self.columns])]
+
+    def _positions(self, groups: Any, row_axes: tuple[int, ...]) -> Int[np.ndarray, " rows"]:
+        if self._labels.groups is None or not row_axes:
+            raise ValueError("groups= needs a result that was fitted by groups, and rows in x.")
+        return self._labels.groups.locate(label_columns(groups, row_axes[-1]))
+
+    def __getitem__(self, key: Any) -> "FitResult":
+        """One group by its label, else one column by its name, else part of the batch by index."""
+        columns, groups, _ = labels = self._labels
+        place: tuple[Any, ...] = key if isinstance(key, tuple) else (key,)
+        if (axis := columns if groups is None else groups) is not None:
+            place = (slice(None),) * (self.status.ndim - 1) + (axis.position(key),)
+            labels = labels._replace(columns=None if groups is None else columns, groups=None)
+        elif self.status.ndim == 0:
+            raise TypeError("This result is a single fit, so it cannot be indexed.")
+        else:
+            # Indexing positions, not leaves, keeps a key from reaching past the batch's axes.
+            positions = np.arange(self.status.size).reshape(self.status.shape)[place]
+            place = np.unravel_index(positions, self.status.shape)
+        family, fit = jax.tree.map(lambda leaf: leaf[place], (self.family, self._fit))
+        return FitResult(family, fit, labels)
+
+    __iter__ = None  # a label need not be an integer, so indexing must not imply iteration
+
+    def to_frame(self, library: str | None = None) -> Any:
+        """One row per fit, as a frame of the library that came in (else pandas), or of `library`."""
+        return tables.to_frame(self._table(), library or self._labels.library)
+
+    def _table(self) -> dict[str, np.ndarray]:
+        batch = self.status.shape
+        estimates, errors = (tables.entries(part, batch) for part in (self.params, self.stderr))
+        numbers = {"status": tables.status_names(self.status), "n": np.ravel(self.n)}
+        for name, values in estimates.items():
+            numbers |= {name: values, f"{name}_stderr": errors[name]}
+        numbers["log_likelihood"] = np.ravel(self.log_likelihood)
+        return tables.with_labels(self._labels.table(batch), numbers)
+
+    def summary(self, level: float = 0.95) -> str:
+        """A report in plain text: the estimates of one fit, or the first rows of a batch."""
+        if self.status.ndim:
+            return tables.report(repr(self), self._table(), tables.advice(self.status))
+        estimates = tables.entries(self.params, ())
+        ends = self.confint(level)
+        columns = {"estimate": self.params, "stderr": self.stderr} | {
+            f"{50 + sign * 50 * level:g}%": jax.tree.map(operator.itemgetter((..., end)), ends)
+            for end, sign in enumerate((-1, 1))
+        }
+        table = {"": np.array(list(estimates))}
+        for heading, part in columns.items():
+            values = tables.entries(part, ())
+            table[heading] = np.concatenate([values[name] for name in estimates])
+        title = f"{self.family!r}: {Status(int(self.status)).name}, n = {self.n:g}"
+        fit = f"log-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}, BIC {self.bic:.6g}"
+        return tables.report(title, table, [fit, *tables.advice(self.status)])
+
+    def __repr__(self) -> str:
+        if not isinstance(self.status, np.ndarray | np.generic | jax.Array) or isinstance(
+            self.status, jax.core.Tracer
+        ):
+            return f"FitResult({self.family.name})"
+        if self.status.ndim:
+            counts = tables.status_counts(self.status)
+            return f"FitResult({self.family!r}, batch={self.status.shape}, {counts})"
+        shown = list(tables.entries(self.params, ()).items())
+        values = ", ".join(f"{name}={value[0]:.6g}" for name, value in shown[:8])
+        status = Status(int(self.status)).name
+        return f"FitResult({self.family!r}, {status}, {values}{', ...' * (len(shown) > 8)})"

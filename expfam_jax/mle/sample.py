@@ -1,0 +1,148 @@
+"""The data of one call to `fit` or `summarize`, checked and laid out for the kernels."""
+
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import numpy as np
+
+from expfam_jax.core import intake
+from expfam_jax.core.broadcasting import Batched, apply, batch_shape
+from expfam_jax.core.definition import Definition, all_finite
+from expfam_jax.core.family import Family
+from expfam_jax.core.labels import Axis, Labels, factorize, label_columns
+from expfam_jax.core.mode import Mode
+from expfam_jax.core.tiles import Runs
+
+NanPolicy = Literal["raise", "omit"]
+
+_ROWS_EXAMINED_AT_ONCE = 2**16
+
+
+class Sample(NamedTuple):
+    x: Any  # (*lanes, n, *event)
+    weights: Any  # (*lanes, n), or None
+    omit: bool
+    runs: Runs
+    labels: Labels
+    lanes: tuple[int, ...]  # the batch, without the axis of groups
+    event: tuple[int, ...]
+
+    @property
+    def batch(self) -> tuple[int, ...]:
+        return self.lanes if self.labels.groups is None else (*self.lanes, len(self.runs.sizes))
+
+
+def _weights(mode: Mode, weights: Any, rows: int, wide: bool) -> Any:
+    from_frame = intake.is_frame(intake.as_table(weights))
+    weights = intake.numbers(mode, weights, "weights")
+    if from_frame:
+        weights = weights.T if wide else weights.squeeze(1)
+    if weights.ndim and weights.shape[-1] != rows:
+        raise ValueError(
+            f"weights must end in an axis of {rows}, one per row, but has shape {weights.shape}."
+        )
+    return weights
+
+
+def _group(groups: Any, rows: int, omit: bool) -> tuple[Runs, Axis]:
+    if any(
+        isinstance(part, jax.core.Tracer)
+        for part in (groups if isinstance(groups, tuple) else [groups])
+    ):
+        raise TypeError("groups must be concrete: close over it, and do not pass it through jit.")
+    codes, axis = factorize(label_columns(groups, rows))
+    if not omit and codes.min(initial=0) < 0:
+        raise ValueError(
+            f"The group label in row {codes.argmin()} is missing. "
+            "Pass nan_policy='omit' to leave such rows out."
+        )
+    return Runs.from_codes(codes, len(axis)), axis
+
+
+def read_sample(
+    mode: Mode, family: Family, x: Any, weights: Any, groups: Any, nan_policy: NanPolicy, data: Any
+) -> Sample:
+    if nan_policy not in get_args(NanPolicy):
+        raise ValueError(f"nan_policy must be 'raise' or 'omit', not {nan_policy!r}.")
+    omit, ndim = nan_policy == "omit", family.event_ndim
+    x, weights, groups = (intake.column(data, value) for value in (x, weights, groups))
+    table = intake.as_table(x)
+    labels = Labels() if table is None else Labels(library=table.implementation.value)
+    x, wide = intake.numbers(mode, x, "x"), intake.is_frame(table) and ndim == 0
+    if wide:
+        x = x.T
+        labels = labels._replace(columns=Axis(("column",), (np.fromiter(table.columns, object),)))
+    if x.ndim <= ndim:
+        raise ValueError(
+            f"x must be shaped (*batch, rows{', ...' * bool(ndim)}) with {ndim} axes per "
+            f"observation, but has shape {x.shape}."
+        )
+    *lanes, rows = x.shape[: x.ndim - ndim]
+    event, shapes = x.shape[x.ndim - ndim :], [tuple(lanes)]
+    if weights is not None:
+        weights = _weights(mode, weights, rows, wide)
+        shapes.append(weights.shape[:-1])
+    fixed = Batched.scalars(family).shapes()
+    if rows > 1 and groups is None and (rows,) in fixed and rows not in lanes[-1:]:
+        raise ValueError(
+            f"{family!r} has one fixed number per row, but fixed numbers are one per fit. For "
+            f"{rows} fits to the same rows, broadcast x to ({rows}, {rows})."
+        )
+    runs = Runs(np.array([rows]))
+    if groups is not None:
+        runs, axis = _group(groups, rows, omit)
+        labels = labels._replace(groups=axis)
+        if any(shape[-1:] not in ((), (1,), (len(axis),)) for shape in fixed):
+            raise ValueError(
+                f"{family!r} needs one fixed number, or one for each of {len(axis)} groups."
+            )
+        fixed = [shape[:-1] for shape in fixed]
+    shape = batch_shape(*shapes, *fixed)
+    if x.shape[: len(shape) + 1] != (*shape, rows) or len(shape) != len(lanes):
+        x = mode.xp.broadcast_to(x, (*shape, rows, *event))
+    if weights is not None:
+        weights = mode.xp.broadcast_to(weights, (*shape, rows))
+    return Sample(x, weights, omit, runs, labels, shape, event)
+
+
+def _examine(definition: Definition, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return definition.contains(x), all_finite((definition.T(x), definition.log_h(x)))
+
+
+def explain_bad_data(mode: Mode, family: Family, sample: Sample) -> str:
+    """Why an unbatched sample cannot be fitted: the first bad row, its value and the cause."""
+    x = np.asarray(sample.x, mode.dtype)
+    weights = np.ones(len(x)) if sample.weights is None else np.asarray(sample.weights)
+    flat = x.reshape(len(x), int(np.prod(sample.event)))
+    missing = np.isnan(flat).any(1)
+    kept = (weights != 0) & ~((missing | np.isnan(weights)) & sample.omit)
+    if not kept.any():
+        return "There are no rows to fit" + (
+            ": all are missing or have zero weight." if len(x) else "."
+        )
+    checks = [
+        apply(mode, _examine, family, Batched(x[i : i + _ROWS_EXAMINED_AT_ONCE], (x.ndim - 1,)))
+        for i in range(0, len(x), _ROWS_EXAMINED_AT_ONCE)
+    ]
+    inside, finite = (np.concatenate(parts) for parts in zip(*checks, strict=True))
+    subnormal = ((flat != 0) & (np.abs(flat) < np.finfo(mode.dtype).tiny)).any(1)
+    causes = {
+        "a missing value (NaN). Pass nan_policy='omit' to leave such rows out": missing,
+        "whose weight is {weight}, but a weight must be finite and not negative": ~(
+            np.isfinite(weights) & (weights >= 0)
+        ),
+        "which is infinite": np.isinf(flat).any(1),
+        f"which is too small for {mode.dtype} and counts as 0": subnormal & ~(inside & finite),
+        "outside the support of {family}: it must be {support}": ~inside,
+        "where the statistic or base measure is not finite: is it outside the support?": ~finite,
+    }
+    bad = np.flatnonzero(kept & np.any(list(causes.values()), axis=0))
+    if not len(bad):
+        return f"The sums of x, its statistic or the weights overflow {mode.dtype}. Rescale them."
+    row = bad[0]
+    cause = next(text for text, rows in causes.items() if rows[row])
+    cause = cause.format(weight=weights[row], family=family, support=family.support)
+    others = f" Also bad: {len(bad) - 1:,} more, from row {', row '.join(map(str, bad[1:6]))}."
+    return (
+        f"In row {row}, x is {x[row]}, {cause}{'.' * (cause[-1] != '?')}{others * (len(bad) > 1)}"
+    )

@@ -1,0 +1,164 @@
+"""What is computed from a finished fit: standard errors, intervals and densities, one fit each."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from expfam_jax.core.centring import Frame, Params
+from expfam_jax.core.definition import Defined, Definition, Layout, ravel
+from expfam_jax.core.gradients import gate, nan_unless, select
+from expfam_jax.core.status import Status
+from expfam_jax.numerics import linalg
+
+
+class Fitted(NamedTuple):
+    """All that a result holds of one fit."""
+
+    status: Int[Array, ""]
+    n_iter: Int[Array, ""]
+    params: Params
+    eta: PyTree
+    log_likelihood: Float[Array, ""]
+    n: Float[Array, ""]
+    mass: Float[Array, ""]  # the factor on ∇²A in the information, a prior included
+    frame: Frame
+    local: PyTree  # η in the frame; under NO_MLE, a point far along the way to the limit
+    drift: PyTree  # under NO_MLE, one more stride along that way
+    free: Bool[Array, " d"]
+
+
+def _may_have_a_limit(definition: Definition) -> bool:
+    """Whether a fit without an estimate can still have a density and finite standard errors."""
+    return definition.boundary is None or bool(definition.support and definition.support.discrete)
+
+
+def _further(fit: Fitted) -> Fitted:
+    return fit._replace(local=jax.tree.map(jnp.add, fit.local, fit.drift))
+
+
+def _linearise(
+    quantity: Callable[[Params, PyTree], PyTree], family: Defined, fit: Fitted
+) -> tuple[Float[Array, "d m fits"], Float[Array, "d d fits"], Layout]:
+    """The Jacobian of `quantity(params, eta)` in some coordinates, and their covariance times n.
+
+    Under a closed form the coordinates are the mean statistic, so that nothing is inverted.
+    """
+    layout, closed = Layout.of(fit.local, batch_ndim=1), family.definition.closed_form is not None
+
+    def on_one(family: Defined, fit: Fitted) -> tuple[PyTree, Array]:
+        definition = family.definition
+
+        def of_coordinates(point: PyTree) -> PyTree:
+            exact = definition.closed_form
+            params = definition.carry(
+                exact(point) if exact else definition.params(point), fit.frame
+            )
+            return quantity(
+                params, definition.natural(params) if closed or definition.centring else point
+            )
+
+        _, mean, hessian = definition.expand(fit.local)
+        _, push = jax.linearize(of_coordinates, layout.unravel(mean) if closed else fit.local)
+        basis = jnp.eye(layout.size, dtype=hessian.dtype)
+        return jax.vmap(lambda v: push(layout.unravel(v)))(basis), hessian
+
+    columns, hessian = jax.vmap(on_one, out_axes=(0, -1))(family, fit)
+    jacobian = jax.vmap(jax.vmap(ravel), out_axes=-1)(columns)
+    covariance = hessian if closed else linalg.inverse(hessian, fit.free.T)
+    return jacobian, covariance, Layout.of(columns, batch_ndim=2)
+
+
+def _apply(
+    matrix: Float[Array, "d d fits"], jacobian: Float[Array, "d m fits"]
+) -> Float[Array, "d m fits"]:
+    if len(matrix) > 12:
+        return jnp.einsum("def,emf->dmf", matrix, jacobian)
+    return linalg.total(matrix[:, :, None] * jacobian[:, None])
+
+
+def _delta_method(
+    quantity: Callable[[Params, PyTree], PyTree], family: Defined, fit: Fitted
+) -> PyTree:
+    family = gate(fit.status == Status.CONVERGED, family)
+
+    def at(fit: Fitted) -> tuple[Float[Array, "m fits"], Layout]:
+        jacobian, covariance, layout = _linearise(quantity, family, fit)
+        # A variance can overflow where its square root does not.
+        size = jax.lax.stop_gradient(linalg.total(jnp.abs(jacobian)))
+        unit = jacobian / jnp.where(size > 0, size, 1)
+        return size * jnp.sqrt(linalg.total(unit * _apply(covariance, unit)) / fit.mass), layout
+
+    error, layout = at(fit)
+    no_mle = fit.status == Status.NO_MLE
+    if _may_have_a_limit(family.definition) and Layout.of(fit.local, batch_ndim=1).size > 1:
+        # An error that still changes on the way to the limit has none.
+        further = jax.lax.cond(no_mle.any(), lambda: at(_further(fit))[0], lambda: error)
+        no_mle &= ~((jnp.abs(further - error) < 1e-3 * error) & jnp.isfinite(fit.log_likelihood))
+    return jax.vmap(layout.unravel, -1)(jnp.where(no_mle, jnp.nan, error))
+
+
+def standard_errors(family: Defined, fit: Fitted) -> Params:
+    errors = _delta_method(lambda params, _: params, family, fit)
+    at_edge = jax.tree.map(lambda p: (p == 0) | (p == 1) | ~jnp.isfinite(p), fit.params)
+    cleared = jax.tree.map(lambda e, edge: jnp.where(edge, jnp.nan, e), errors, at_edge)
+    return select(fit.status == Status.NO_MLE, cleared, errors)
+
+
+def covariance_of_eta(family: Defined, fit: Fitted) -> Float[Array, "fits d d"]:
+    family = gate(fit.status == Status.CONVERGED, family)
+    jacobian, covariance, _ = _linearise(lambda _, eta: eta, family, fit)
+    product = jnp.einsum("dif,djf->fij", jacobian, _apply(covariance, jacobian))
+    product = (product + product.mT) / (2 * fit.mass[:, None, None])
+    return nan_unless(fit.status != Status.NO_MLE, product)
+
+
+def function_of_eta(
+    function: Callable[[PyTree], PyTree], family: Defined, fit: Fitted
+) -> tuple[PyTree, PyTree]:
+    """The value and the standard error of a user's function of η."""
+
+    def quantity(_: Any, eta: PyTree) -> PyTree:
+        return jax.tree.map(lambda leaf: jnp.asarray(leaf, fit.n.dtype), function(eta))
+
+    value = jax.vmap(lambda eta: quantity(None, eta))(fit.eta)
+    error = _delta_method(quantity, family, fit)
+    error = jax.tree.map(lambda v, e: jnp.where(jnp.isfinite(v), e, jnp.nan), value, error)
+    return nan_unless(~jnp.isnan(fit.log_likelihood), value), error
+
+
+def _interval(kind: str | None, value: Array, half_width: Array) -> Float[Array, "... 2"]:
+    value, reach = value[..., None], jnp.stack([-half_width, half_width], axis=-1)
+    if kind == "probability":
+        return jax.nn.sigmoid(jax.scipy.special.logit(value) + reach / (value * (1 - value)))
+    on_log_scale = value * jnp.exp(reach / value)
+    if kind == "covariance":
+        return jnp.where(jnp.eye(len(value), dtype=bool)[..., None], on_log_scale, value + reach)
+    return on_log_scale if kind == "positive" else value + reach
+
+
+def intervals(
+    definition: Definition, in_range: bool, params: Params, errors: Params, z: Array
+) -> Params:
+    """Wald intervals: if `in_range`, on the log or logit scale for a parameter with a range."""
+    kinds = dict(definition.ranges) if in_range else {}
+    return OrderedDict(
+        (
+            name,
+            jax.tree.map(
+                lambda v, e, k=kinds.get(name): _interval(k, v, z * e), value, errors[name]
+            ),
+        )
+        for name, value in params.items()
+    )
+
+
+def log_prob(definition: Definition, local: PyTree, drift: PyTree, frame: Frame, x: Array) -> Array:
+    value = definition.log_prob(local, frame, x)
+    if not _may_have_a_limit(definition):
+        return value
+    further = definition.log_prob(jax.tree.map(jnp.add, local, drift), frame, x)
+    return jnp.where(further < value - 0.1, -jnp.inf, value)

@@ -1,0 +1,1 @@
+"""Special functions, small linear algebra and random draws. Nothing here knows of families."""

@@ -1,0 +1,108 @@
+"""Random draws that `jax.random` lacks, or makes with too few digits."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax, random
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+Shape = tuple[int, ...]
+
+_MAX_PROPOSALS = 200  # each is accepted more often than not, so only a bad parameter gets here
+
+
+def open_uniform(key: PRNGKeyArray, shape: Shape, like: Array) -> Float[Array, "*shape"]:
+    """Uniform draws that are never 0 or 1."""
+    return random.uniform(key, shape, like.dtype, minval=jnp.finfo(like.dtype).eps / 4)
+
+
+def _by_rejection(
+    key: PRNGKeyArray,
+    shape: Shape,
+    like: Array,
+    propose: Callable[[Array, Array], tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]],
+) -> Float[Array, "*shape"]:
+    """Repeat `propose(u, v)` on uniform pairs until every entry has been accepted."""
+
+    def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        turn, found = state
+        value, accepted = propose(*open_uniform(random.fold_in(key, turn), (2, *shape), like))
+        return turn + 1, jnp.where(jnp.isnan(found) & accepted, value, found)
+
+    return lax.while_loop(
+        lambda state: jnp.isnan(state[1]).any() & (state[0] < _MAX_PROPOSALS),
+        again,
+        (jnp.int32(0), jnp.full(shape, jnp.nan, like.dtype)),
+    )[1]
+
+
+def von_mises(key: PRNGKeyArray, concentration: Float[Array, ""], shape: Shape) -> Array:
+    """Angles about 0, by Best and Fisher's rejection from a wrapped Cauchy distribution.
+
+    It is written in the tangent of half the angle, in which no concentration causes cancellation.
+    """
+    kappa = lax.stop_gradient(concentration)
+    root = jnp.hypot(1, 2 * kappa)
+    floor = (1 + 1 / (root + 2 * kappa)) / 2  # κ (r − 1), in Best and Fisher's r
+    width = jnp.sqrt(floor / (floor + 2 * kappa))
+
+    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+        tangent = width * jnp.tan(jnp.pi * (u - 0.5))
+        c = floor + 2 * kappa * tangent**2 / (1 + tangent**2)
+        return 2 * jnp.arctan(tangent), jnp.log(c / v) + 1 >= c
+
+    return _by_rejection(key, shape, kappa, propose)
+
+
+def inverse_gaussian(key: PRNGKeyArray, mean: Array, shape_parameter: Array, shape: Shape) -> Array:
+    """Michael, Schucany and Haas's method, from the larger root, which does not cancel."""
+    first, second = random.split(key)
+    w = random.normal(first, shape, mean.dtype) ** 2 * mean / (2 * shape_parameter)
+    larger = 1 + w + jnp.sqrt(w) * jnp.sqrt(w + 2)
+    take_larger = open_uniform(second, shape, mean) * (1 + larger) < 1
+    return mean * jnp.where(take_larger, larger, 1 / larger)
+
+
+def geometric(key: PRNGKeyArray, log_failure: Array, shape: Shape) -> Array:
+    """The number of trials up to and including the first success."""
+    return jnp.floor(jnp.log(open_uniform(key, shape, log_failure)) / log_failure) + 1
+
+
+def _log_poisson(k: Array, rate: Array) -> Array:
+    """The log-probability, by Stirling's series for a large k so that nothing cancels."""
+    gap = k - rate
+    v = gap / (k + rate)
+    series = gap * v + 2 * k * v**3 * (1 / 3 + v**2 * (1 / 5 + v**2 * (1 / 7 + v**2 / 9)))
+    deviance = jnp.where(jnp.abs(v) < 0.05, series, k * jnp.log(k / rate) - gap)
+    large = -deviance - jnp.log(2 * jnp.pi * k) / 2 - (1 / 12 - 1 / (360 * k**2)) / k
+    return jnp.where(k < 30, k * jnp.log(rate) - rate - jax.lax.lgamma(k + 1), large)
+
+
+def poisson(key: PRNGKeyArray, rate: Float[Array, "*#shape"], shape: Shape) -> Array:
+    """Inversion for a small rate, else Hörmann's transformed rejection.
+
+    `jax.random.poisson` works in float32, which distorts the distribution at large rates.
+    """
+    rate = lax.stop_gradient(rate)
+    first, second = random.split(key)
+    small, large = jnp.minimum(rate, 10), jnp.where(rate > 10, rate, 10)
+    u = open_uniform(first, shape, rate)
+    term = cumulative = jnp.exp(-small)
+    count = jnp.zeros_like(u)
+    for k in range(1, 50):
+        # Once the sum has stalled short of 1, a u above it must not count on for ever.
+        count += (u > cumulative) & (term > jnp.finfo(u.dtype).eps / 8)
+        term *= small / k
+        cumulative += term
+
+    b = 0.931 + 2.53 * jnp.sqrt(large)
+    a = -0.059 + 0.02483 * b
+
+    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+        edge = 0.5 - jnp.abs(u - 0.5)
+        k = jnp.floor((2 * a / edge + b) * (u - 0.5) + large + 0.43)
+        height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
+        return k, (k >= 0) & (jnp.log(height) <= _log_poisson(k, large))
+
+    return jnp.where(rate > 10, _by_rejection(second, shape, rate, propose), count)

@@ -1,0 +1,19 @@
+"""Special functions whose derivatives are fast and right, for writing log-partition functions.
+
+Each is NaN outside its domain, so that a fit cannot step onto a false branch.
+"""
+
+from expfam_jax.numerics.special.bessel import log_i0, log_i0_sqrt
+from expfam_jax.numerics.special.gamma import betaln, digamma, gammaln, polygamma
+from expfam_jax.numerics.special.logexp import log1mexp, softplus
+
+__all__ = [
+    "betaln",
+    "digamma",
+    "gammaln",
+    "log1mexp",
+    "log_i0",
+    "log_i0_sqrt",
+    "polygamma",
+    "softplus",
+]
