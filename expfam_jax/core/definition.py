@@ -52,6 +52,10 @@ class Layout(NamedTuple):
             )
 
 
+def is_square(shape: tuple[int, ...]) -> bool:
+    return len(shape) == 2 and shape[0] == shape[1] > 1
+
+
 def ravel(tree: PyTree) -> Float[Array, " d"]:
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
@@ -129,8 +133,28 @@ class Definition:
         if self.boundary and not (self.boundary.limit or self.closed_form):
             raise ValueError("A boundary needs a limit, unless the family has a closed_form.")
 
+    def symmetrise(self, eta: PyTree) -> PyTree:
+        """η with each matrix made symmetric whose statistic is, such as xxᵀ.
+
+        The density ignores the other part. A formula for A does not, and is not convex in it.
+        """
+        sizes = [len(leaf) for leaf in jax.tree.leaves(eta) if is_square(leaf.shape)]
+        if self.event_ndim != 1 or not sizes:
+            return eta
+        try:
+            example = self.T(jnp.sqrt(jnp.arange(2, sizes[0] + 2, dtype=ravel(eta).dtype)))
+        except (TypeError, ValueError, IndexError):  # the matrix is not of the whole observation
+            return eta
+
+        def one(leaf: Array, t: Array) -> Array:
+            if not is_square(leaf.shape) or t.shape != leaf.shape:
+                return leaf
+            return jnp.where(((t == t.T) & (t != 0)).all(), (leaf + leaf.T) / 2, leaf)
+
+        return jax.tree.map(one, eta, example)
+
     def A(self, eta: PyTree) -> Float[Array, ""]:
-        value = _cast(self.log_partition(eta), eta)
+        value = _cast(self.log_partition(self.symmetrise(eta)), eta)
         if not isinstance(value, jax.Array) or value.size != 1:
             raise ValueError(
                 "log_partition must return one number for one eta, but it returned shape "
@@ -149,6 +173,7 @@ class Definition:
         return jnp.asarray(True) if self.support is None else self.support.contains(x).all()
 
     def params(self, eta: PyTree) -> Params:
+        eta = self.symmetrise(eta)
         # JAX sorts the keys of a plain dict; the author's order is the one to show.
         return OrderedDict(self.to_params(eta) if self.to_params else {"eta": eta})
 

@@ -66,7 +66,7 @@ def _objective(definition: Definition, eta: PyTree, target: PyTree) -> Float[Arr
 def _publish(definition: Definition, frame: Frame, params: Params, eta: PyTree) -> tuple[Any, Any]:
     """The named and natural parameters of the data as given, from those in the frame."""
     params = definition.carry(params, frame)
-    return params, definition.natural(params) if definition.centring else eta
+    return params, definition.natural(params) if definition.centring else definition.symmetrise(eta)
 
 
 def _closed(definition: Definition, target: PyTree) -> tuple[Params, PyTree]:
@@ -123,18 +123,19 @@ def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: Arra
     run = newton.minimize(
         objective, start.T, free=free, active=active, tolerance=tolerance, max_iter=max_iter
     )
-    status = jnp.where(run.resolved, Status.MAX_ITER, Status.IMPRECISE)
+    status = jnp.where(run.undecided, Status.MAX_ITER, Status.IMPRECISE)
     status = jnp.where(run.converged, Status.CONVERGED, status)
     value, limit, drift, n_iter = run.value, run.point, jnp.zeros_like(t), run.n_iter
     if definition.boundary is None:
-        # A runaway whose likelihood is unbounded looks the same as data that rounding has made
-        # constant, so only the range of the data can tell.
-        bounded = run.decrement < 0.05
+        # A runaway looks the same as data that are all but constant, unless it got so near its
+        # bound that a single other row would have shown. Otherwise only the data's range can tell.
+        bounded = run.bounded
         constant = (problem.low == problem.high).reshape(len(active), -1).any(1)
-        no_mle = run.runaway & (bounded | constant)
+        no_mle = run.runaway & (constant | bounded & (problem.count * run.decrement**2 < 0.1))
         stride = jnp.abs(run.step)
         running = (stride > 1e-4 * jnp.abs(limit)) & (stride * jnp.maximum(unit, run.scale) > 1e-3)
-        settled = jnp.where(bounded, limit, jnp.nan)
+        informed = (run.spread * unit) ** 2 < 10 * problem.count
+        settled = jnp.where(bounded & informed, limit, jnp.nan)
         limit = jnp.where(no_mle, jnp.where(running, run.step * jnp.inf, settled), limit)
         drift = jnp.where(no_mle & running, run.step, 0)
         value = jnp.where(no_mle & ~bounded, -jnp.inf, value)

@@ -16,7 +16,8 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int
 from expfam_jax.numerics.linalg import diagonal, dot, inverse, times, total
 
 _PATIENCE = 30  # trials in a row without progress, enough to shrink a step by 4³⁰
-_RUNAWAY = (3, 100)  # steps of fading curvature that show a runaway: if it ended; if it was cut off
+_STREAK = 4  # moves with fading curvature that show a runaway, once it has ended in rounding
+_LONG_STREAK = 40  # the same, for a run that was cut off
 _PROBE = 4.0  # the length of the closing probe, in tolerances
 
 
@@ -35,11 +36,13 @@ class Outcome(NamedTuple):
     value: Float[Array, " fits"]
     step: Float[Array, "d fits"]  # the last Newton step: where a runaway is heading
     scale: Float[Array, "d fits"]  # the square root of the Hessian's diagonal
+    spread: Float[Array, "d fits"]  # the same of its inverse
     decrement: Float[Array, " fits"]  # infinite if the start was outside the domain
     n_iter: Int[Array, " fits"]
     converged: Bool[Array, " fits"]
-    resolved: Bool[Array, " fits"]  # rounding is below the tolerance here
+    undecided: Bool[Array, " fits"]  # it ended short of the minimum, and rounding is not to blame
     runaway: Bool[Array, " fits"]  # the function flattens out, step after step
+    bounded: Bool[Array, " fits"]  # and its value has a limit
 
 
 class _Iterate(NamedTuple):
@@ -57,7 +60,9 @@ class _State(NamedTuple):
     tolerance: Float[Array, " fits"]
     least_decrement: Float[Array, " fits"]
     idle: Int[Array, " fits"]
-    fading: Int[Array, " fits"]
+    fading: Int[Array, " fits"]  # moves in a row over which the curvature faded
+    longest_fading: Int[Array, " fits"]
+    vanishing: Int[Array, " fits"]  # moves in a row over which a small decrement faded with it
     n_iter: Int[Array, " fits"]
     active: Bool[Array, " fits"]
 
@@ -108,9 +113,11 @@ def _probe(
     This measures what no formula can know of a user's function: rounding inside it that drowns
     the move, or a Hessian that is wrong. A coordinate that is not free must already be solved.
     """
-    wanted = jnp.where(free, length * lax.rsqrt(diagonal(last.inverse)), 0)
+    wanted = jnp.where(free, length * lax.rsqrt(len(free) * diagonal(last.inverse)), 0)
+    # With these signs the move runs along the flattest direction, where rounding does most harm.
+    wanted = jnp.where(last.inverse[0] < 0, -wanted, wanted)
     moved = objective(last.point + times(last.inverse, wanted)).gradient
-    missed = jnp.abs(moved - last.at.gradient - wanted) / (0.25 * wanted)
+    missed = jnp.abs(moved - last.at.gradient - wanted) / (0.25 * jnp.abs(wanted))
     residual = last.at.gradient + times(last.at.hessian, last.step)
     allowed = 16 * _rounding(last.point, last.at) + length * jnp.sqrt(diagonal(last.at.hessian))
     passed = jnp.where(free, missed <= 1, jnp.abs(residual) <= allowed)
@@ -131,8 +138,8 @@ def minimize(
     One flat loop evaluates the objective once per trial point, the start included, so that it is
     compiled once and no fit waits for another's line search.
     """
-    # Where rounding allows, go on to this share of the tolerance.
-    polish = 0.01 if start.dtype.itemsize == 8 else 0.1
+    # Where rounding allows, go on to this share of the tolerance; in float32, to the rounding.
+    polish = 0.01 if start.dtype.itemsize == 8 else 0.0
 
     def trial(state: _State) -> _State:
         old, first = state.current, state.n_iter == 0
@@ -152,7 +159,11 @@ def minimize(
         # tolerance stays ahead of it.
         fades = moved & (ratio < 0.7) & (decrement < len(start) ** 0.5 + 1)
         target = jnp.where(fades, jnp.minimum(tolerance, 0.02 * old.decrement), state.tolerance)
-        fading = jnp.where(moved, (state.fading + 1) * fades, state.fading)
+        fading = (state.fading + fades) * (fades | ~moved)
+        longest = jnp.maximum(state.longest_fading, fading)
+        shrink = decrement / old.decrement
+        vanishes = fades & (old.decrement < 0.15) & (shrink > 0.4) & (shrink < 0.95)
+        vanishing = (state.vanishing + vanishes) * (vanishes | ~moved)
         progress = (decrement < 0.9 * state.least_decrement) | (moved & (decrement > 0.25))
         idle = jnp.where(progress, 0, state.idle + 1)
         n_iter = state.n_iter + state.active
@@ -162,13 +173,15 @@ def minimize(
         stop = done | drowned | (idle > _PATIENCE) | (n_iter >= max_iter)
         still_active = state.active & ~stop & jnp.isfinite(decrement)
         least = jnp.minimum(state.least_decrement, decrement)
-        return _State(current, radius, target, least, idle, fading, n_iter, still_active)
+        return _State(
+            current, radius, target, least, idle, fading, longest, vanishing, n_iter, still_active
+        )
 
     zeros, counts = jnp.zeros_like(tolerance), jnp.zeros(tolerance.shape, jnp.int32)
     vector, matrix = jnp.zeros_like(start), jnp.zeros((len(start), *start.shape), start.dtype)
     blank = Expansion(zeros, vector, matrix, zeros, vector)
     origin = _Iterate(start, blank, matrix, vector, zeros + jnp.inf, zeros)
-    state = _State(origin, zeros + 0.5, tolerance, zeros + jnp.inf, counts, counts, counts, active)
+    state = _State(origin, zeros + 0.5, tolerance, zeros + jnp.inf, *[counts] * 5, active)  # type: ignore[call-arg, arg-type]
     state = lax.while_loop(lambda state: state.active.any(), trial, state)
 
     last = state.current
@@ -176,15 +189,20 @@ def minimize(
         objective, last, free, _PROBE * state.tolerance
     )
     converged = resolved & (last.decrement <= state.tolerance)
+    cut_off = state.n_iter >= max_iter
     # The probe has vouched for the quadratic model, so its last step needs no evaluation.
+    finish = converged & (last.decrement <= polish * state.tolerance)
+    streak = jnp.where(cut_off, state.longest_fading >= _LONG_STREAK, state.longest_fading >= _STREAK)
     return Outcome(
-        point=jnp.where(converged, last.point + last.step, last.point),
-        value=last.at.value - jnp.where(converged, last.decrement**2 / 2, 0),
+        point=jnp.where(finish, last.point + last.step, last.point),
+        value=last.at.value - jnp.where(finish, last.decrement**2 / 2, 0),
         step=last.step,
         scale=jnp.sqrt(diagonal(last.at.hessian)),
+        spread=jnp.sqrt(diagonal(last.inverse)),
         decrement=last.decrement,
         n_iter=state.n_iter,
         converged=converged,
-        resolved=resolved,
-        runaway=~converged & (state.fading >= jnp.where(state.n_iter < max_iter, *_RUNAWAY)),
+        undecided=~converged & resolved & (cut_off | (last.decrement > 1)),
+        runaway=~converged & streak,
+        bounded=state.vanishing >= _STREAK,
     )

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from expfam_jax.core.definition import Definition, Layout, all_finite, inner, ravel
+from expfam_jax.core.definition import Definition, Layout, all_finite, inner, is_square, ravel
 from expfam_jax.numerics.linalg import independent_rows
 
 # Whole numbers, since the stock gammaln is infinite at the negative ones but finite between them.
@@ -36,7 +36,8 @@ def _ladder(layout: Layout) -> Float[np.ndarray, "candidates d"]:
     ranks = sorted(
         itertools.product(range(rungs), repeat=len(sizes)), key=lambda r: (max(r), sum(r))
     )
-    return np.repeat(np.take(_RUNGS, ranks), sizes, axis=1).astype(float)
+    units = [np.eye(shape[0]) if is_square(shape) else np.ones(shape) for shape in layout.shapes]
+    return np.repeat(np.take(_RUNGS, ranks), sizes, axis=1) * np.concatenate(units, axis=None)
 
 
 def _examine(definition: Definition, layout: Layout, eta: Float[Array, " d"]) -> Anchor:
@@ -72,7 +73,7 @@ def choose_start(definition: Definition, anchor: Anchor, target: PyTree) -> Floa
     # An entry of ±1 was chosen because 0 is on the domain's edge. Such an entry is nearly always
     # a rate or a precision, which varies inversely with its statistic.
     rescaled = anchor.eta * jnp.where(jnp.abs(anchor.eta) == 1, jnp.abs(anchor.mean / t), 1)
-    # A domain of definite matrices holds no constant vector, but it does hold −T.
+    # A domain of packed definite matrices holds no constant vector, but it does hold −T.
     opposite = -t / jnp.abs(t).max() * (layout.size / jnp.abs(t).sum())
     candidates = [anchor.eta, jnp.where(anchor.found, rescaled, opposite)]
     if definition.start:

@@ -80,7 +80,7 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
 
     def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
         p = jax.nn.softmax(_logits(eta))
-        return random.multinomial(key, n, p, shape=(*shape, k), dtype=eta.dtype)
+        return random.multinomial(key, n, jnp.broadcast_to(p, (*shape, k)), dtype=eta.dtype)
 
     return _categories(
         k,

@@ -58,7 +58,7 @@ def _linearise(
                 exact(point) if exact else definition.params(point), fit.frame
             )
             return quantity(
-                params, definition.natural(params) if closed or definition.centring else point
+                params, definition.natural(params) if closed or definition.centring else definition.symmetrise(point)
             )
 
         _, mean, hessian = definition.expand(fit.local)
