@@ -5,8 +5,8 @@ its own block. Their sizes come from a short list, so a new batch size seldom co
 """
 
 import functools
-import math
 import os
+import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -48,11 +48,16 @@ def _block_size(cost: int) -> int:
     return next_power(2, budget / cost / 1.5)
 
 
-def _aligned_empty(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
-    size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + _ALIGNMENT, np.uint8)
-    offset = -raw.ctypes.data % _ALIGNMENT
-    return raw[offset : offset + size].view(dtype).reshape(shape)
+def _allocate(total: int, like: list[np.ndarray]) -> list[np.ndarray]:
+    """Aligned arrays of `total` fits, cut from one allocation so that it gets huge pages."""
+    sizes = [total * a[0].nbytes for a in like]
+    arena = np.empty(sum(sizes) + _ALIGNMENT * len(like), np.uint8)
+    arrays, end = [], 0
+    for a, size in zip(like, sizes, strict=True):
+        begin = end + -(arena.ctypes.data + end) % _ALIGNMENT
+        end = begin + size
+        arrays.append(arena[begin:end].view(a.dtype).reshape(total, *a.shape[1:]))
+    return arrays
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
@@ -78,8 +83,9 @@ def _run(
     count = -(-total // block)
     starts = jnp.minimum(jnp.arange(count) * block, total - block)
     stacked = lax.map(
-        lambda start: run_block(
-            jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), fits)
+        # The barrier keeps the kernel's last steps out of the loop that stores them, which is slow.
+        lambda start: lax.optimization_barrier(
+            run_block(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), fits))
         ),
         starts,
     )
@@ -128,20 +134,19 @@ def map_fits(
 def _run_tasks(run: Callable[[slice], PyTree], total: int, size: int) -> PyTree:
     """Share slices of `size` fits among the threads, and put their results together."""
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    outputs: dict[int, np.ndarray] = {}
+    outputs: list[np.ndarray] = []
+    lock = threading.Lock()
 
     def task(start: int) -> Any:
         begin = min(start, total - size)
         with jax.enable_x64(x64):  # threads do not inherit the scope
             leaves, structure = jax.tree.flatten(run(slice(begin, begin + size)))
-        for position, leaf in enumerate(map(np.asarray, leaves)):
-            if position not in outputs:
-                outputs.setdefault(position, _aligned_empty((total, *leaf.shape[1:]), leaf.dtype))
-            outputs[position][start : begin + size] = leaf[start - begin :]
+        leaves = [np.asarray(leaf) for leaf in leaves]
+        with lock:
+            outputs[:] = outputs or _allocate(total, leaves)
+        for output, leaf in zip(outputs, leaves, strict=True):
+            output[start : begin + size] = leaf[start - begin :]
         return structure
 
-    # The first task runs alone, so that only one thread compiles.
-    structure = task(0)
-    for _ in _pool(os.getpid()).map(task, range(size, total, size)):
-        pass
-    return structure.unflatten([outputs[position] for position in range(len(outputs))])
+    *_, structure = _pool(os.getpid()).map(task, range(0, total, size))
+    return structure.unflatten(outputs)

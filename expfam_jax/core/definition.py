@@ -14,6 +14,8 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from expfam_jax.core.centring import Centring, Frame, Params
 from expfam_jax.core.support import Support
+from expfam_jax.numerics import linalg
+from expfam_jax.numerics.linalg import Matrix, Vector
 
 MAX_DENSE = 2048  # parameters: past this, a dense Hessian and its temporaries outgrow a gigabyte
 
@@ -35,10 +37,17 @@ class Layout(NamedTuple):
     def size(self) -> int:
         return sum(map(math.prod, self.shapes))
 
-    def unravel(self, flat: Float[Array, " d"]) -> PyTree:
+    def unravel(self, flat: Vector) -> PyTree:
+        """One member of the batch, from its entries in flattened order."""
         ends = np.cumsum([math.prod(shape) for shape in self.shapes]).tolist()
-        parts = jnp.split(flat, ends[:-1])
-        return self.structure.unflatten(map(jnp.reshape, parts, self.shapes))
+        return self.structure.unflatten(
+            linalg.stack(flat[begin:end]).reshape(shape) if shape else flat[begin]
+            for begin, end, shape in zip([0, *ends], ends, self.shapes, strict=False)
+        )
+
+    def from_vectors(self, vector: Vector) -> PyTree:
+        """A pytree that leads with the axis of fits, from a vector that ends with it."""
+        return jax.vmap(self.unravel, -1)(vector)
 
     def describe(self) -> str:
         parts = [f"an array of shape {shape}" if shape else "a number" for shape in self.shapes]
@@ -58,6 +67,13 @@ def is_square(shape: tuple[int, ...]) -> bool:
 
 def ravel(tree: PyTree) -> Float[Array, " d"]:
     return jnp.concatenate([jnp.ravel(leaf) for leaf in jax.tree.leaves(tree)])
+
+
+def to_vectors(tree: PyTree) -> Vector:
+    """The inverse of `Layout.from_vectors`."""
+    return linalg.join(
+        [leaf.reshape(len(leaf), math.prod(leaf.shape[1:])).T for leaf in jax.tree.leaves(tree)]
+    )
 
 
 def inner(u: PyTree, v: PyTree) -> Float[Array, ""]:
@@ -186,16 +202,6 @@ class Definition:
         """The named parameters of shift + scale · X, from those of X."""
         return OrderedDict(self.centring.params(params, *frame) if self.centring else params)
 
-    def expand(
-        self, eta: PyTree
-    ) -> tuple[Float[Array, ""], Float[Array, " d"], Float[Array, "d d"]]:
-        """A, ∇A and ∇²A, in flattened order."""
-        layout = Layout.of(eta)
-        layout.require_dense()
-        (value, gradient), push = jax.linearize(jax.value_and_grad(self.A), eta)
-        basis = jnp.eye(layout.size, dtype=value.dtype)
-        return value, ravel(gradient), jax.vmap(lambda v: ravel(push(layout.unravel(v))[1]))(basis)
-
     def log_prob(self, eta: PyTree, frame: Frame, x: Float[Array, "*event"]) -> Float[Array, ""]:
         """The log-density at x, where `eta` describes x in `frame`."""
         local, partition = frame.local(x), self.A(eta)
@@ -210,3 +216,18 @@ class Defined(Protocol):
 
     @property
     def definition(self) -> Definition: ...
+
+
+def expand(
+    family: Defined, layout: Layout, eta: Vector
+) -> tuple[Float[Array, " fits"], Vector, Matrix]:
+    """A, ∇A and ∇²A for a block of fits."""
+    layout.require_dense()
+
+    def on_one(family: Defined, flat: Vector) -> tuple[Array, Vector]:
+        return jax.value_and_grad(lambda flat: family.definition.A(layout.unravel(flat)))(flat)
+
+    (value, gradient), push = jax.linearize(
+        lambda eta: jax.vmap(on_one, (0, -1), -1)(family, eta), eta
+    )
+    return value, gradient, linalg.columns(lambda unit: push(unit)[1], eta)

@@ -8,15 +8,25 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from expfam_jax.core import newton
 from expfam_jax.core.centring import Frame, Params
-from expfam_jax.core.definition import Defined, Definition, Layout, all_finite, inner, ravel
+from expfam_jax.core.definition import (
+    Defined,
+    Definition,
+    Layout,
+    all_finite,
+    expand,
+    inner,
+    ravel,
+    to_vectors,
+)
 from expfam_jax.core.gradients import gate, nan_unless, select
 from expfam_jax.core.start import choose_start, declared_start, find_anchor
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
+from expfam_jax.numerics.linalg import Vector, entrywise
 
 DEFAULT_MAX_ITER = 500
 _LEAST_COUNT = 25  # smaller samples are held to this one's tolerance, so that probes stay short
@@ -38,7 +48,7 @@ class Solution(NamedTuple):
     n_iter: Int[Array, " fits"]
     local: PyTree  # η in the frame; under NO_MLE, a point far along the way to the limit
     drift: PyTree  # under NO_MLE, one more stride along that way
-    free: Bool[Array, "fits d"]
+    free: PyTree  # shaped like η: whether an entry is not redundant
     value: Float[Array, " fits"]  # A(η) − ⟨η, t⟩ in the frame
     params: Params
     eta: PyTree
@@ -94,61 +104,77 @@ def _by_closed_form(
     status = jnp.where(resolved, Status.CONVERGED, Status.IMPRECISE)
     still = jax.tree.map(jnp.zeros_like, eta)
     published = _publish(definition, frame, params, eta)
-    return Solution(status, jnp.int32(0), eta, still, index >= 0, value, *published)
+    free = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, bool), eta)
+    return Solution(status, jnp.int32(0), eta, still, free, value, *published)
+
+
+def _runaway_limit(run: newton.Outcome, unit: Vector, count: Array) -> tuple[Vector, Vector]:
+    """Each entry's limit, and the stride of those that go to infinity.
+
+    `unit` is each statistic's standard deviation at a plain point of the domain.
+    """
+
+    def running(point: Array, step: Array, curvature: Array, unit: Array) -> Array:
+        felt = jnp.abs(step) * jnp.maximum(unit, jnp.sqrt(curvature)) > 1e-3
+        return jnp.where(felt & (jnp.abs(step) > 1e-4 * jnp.abs(point)), step, 0)
+
+    def limit(point: Array, stride: Array, variance: Array, unit: Array) -> Array:
+        settled = run.bounded & (variance * unit**2 < 10 * count)
+        return jnp.where(stride != 0, stride * jnp.inf, jnp.where(settled, point, jnp.nan))
+
+    stride = entrywise(running, run.point, run.step, run.curvature, unit)
+    return entrywise(limit, run.point, stride, run.variance, unit), stride
 
 
 def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLike) -> Solution:
     family, definition = problem.family, problem.family.definition
-    layout = Layout.of(problem.target, batch_ndim=1)
-    t = jax.vmap(ravel, out_axes=-1)(problem.target)
+    layout, t = Layout.of(problem.target, batch_ndim=1), to_vectors(problem.target)
     if definition.minimal and definition.start:
         start = each(declared_start, family, problem.target)
-        free, unit = jnp.ones(t.shape, bool), jnp.ones_like(t)
+        free, unit = entrywise(lambda a: jnp.ones(a.shape, bool), t), entrywise(jnp.ones_like, t)
     else:
 
-        def search(definition: Definition, target: PyTree) -> tuple[Array, Array, Array]:
-            anchor = find_anchor(definition, layout, t.dtype)
-            return choose_start(definition, anchor, target), anchor.free, anchor.scale
+        def search(definition: Definition, target: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+            anchor = find_anchor(definition, layout, tolerance.dtype)
+            start = choose_start(definition, anchor, target)
+            return start, layout.unravel(anchor.free), layout.unravel(anchor.scale)
 
-        start, free, unit = each(search, family, problem.target)
-        free, unit = free.T, unit.T
+        start, *described = each(search, family, problem.target)
+        free, unit = map(to_vectors, described)
+    size = entrywise(jnp.abs, t)
 
-    def objective(eta: Float[Array, "d fits"]) -> newton.Expansion:
-        value, gradient, hessian = jax.vmap(
-            lambda family, eta: family.definition.expand(layout.unravel(eta)), (0, -1), -1
-        )(family, eta)
-        size = jnp.abs(value) + linalg.total(jnp.abs(eta * t))
-        return newton.Expansion(value - linalg.dot(eta, t), gradient - t, hessian, size, jnp.abs(t))
+    def objective(eta: Vector) -> newton.Expansion:
+        value, gradient, hessian = expand(family, layout, eta)
+        terms = jnp.abs(value) + linalg.dot(entrywise(jnp.abs, eta), size)
+        gradient = entrywise(jnp.subtract, gradient, t)
+        return newton.Expansion(value - linalg.dot(eta, t), gradient, hessian, terms)
 
     run = newton.minimize(
-        objective, start.T, free=free, active=active, tolerance=tolerance, max_iter=max_iter
+        objective,
+        to_vectors(start),
+        gradient_size=size,
+        free=free,
+        active=active,
+        tolerance=tolerance,
+        max_iter=max_iter,
     )
     status = jnp.where(run.undecided, Status.MAX_ITER, Status.IMPRECISE)
     status = jnp.where(run.converged, Status.CONVERGED, status)
-    value, limit, drift, n_iter = run.value, run.point, jnp.zeros_like(t), run.n_iter
+    local = eta = layout.from_vectors(run.point)
+    value, n_iter, drift = run.value, run.n_iter, jax.tree.map(jnp.zeros_like, local)
     if definition.boundary is None:
         # A runaway looks the same as data that are all but constant, unless it got so near its
         # bound that a single other row would have shown. Otherwise only the data's range can tell.
-        bounded = run.bounded
-        constant = (problem.low == problem.high).reshape(len(active), -1).any(1)
-        no_mle = run.runaway & (constant | bounded & (problem.count * run.decrement**2 < 0.1))
-        stride = jnp.abs(run.step)
-        running = (stride > 1e-4 * jnp.abs(limit)) & (stride * jnp.maximum(unit, run.scale) > 1e-3)
-        informed = (run.spread * unit) ** 2 < 10 * problem.count
-        settled = jnp.where(bounded & informed, limit, jnp.nan)
-        limit = jnp.where(no_mle, jnp.where(running, run.step * jnp.inf, settled), limit)
-        drift = jnp.where(no_mle & running, run.step, 0)
-        value = jnp.where(no_mle & ~bounded, -jnp.inf, value)
-        status = jnp.where(no_mle, Status.NO_MLE, status)
-        no_start = jnp.isinf(run.decrement)
-        status = jnp.where(no_start, Status.MAX_ITER, status)
-        n_iter = jnp.where(no_start, 0, n_iter)
-        value, limit = (jnp.where(no_start, jnp.nan, part) for part in (value, limit))
-
-    unravel = jax.vmap(layout.unravel, -1)
-    eta = unravel(limit)
+        constant = jax.vmap(jnp.any)(problem.low == problem.high)
+        no_mle = run.runaway & (constant | run.bounded & (problem.count * run.decrement**2 < 0.1))
+        limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.count))
+        eta, drift = select(no_mle, tuple(limits), (eta, drift))
+        value = jnp.where(no_mle & ~run.bounded, -jnp.inf, value)
+        started = jnp.isfinite(run.decrement)
+        status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status, Status.MAX_ITER))
+        (value, eta), n_iter = nan_unless(started, (value, eta)), n_iter * started
     published = each(_publish, family, problem.frame, each(Definition.params, family, eta), eta)
-    return Solution(status, n_iter, unravel(run.point), unravel(drift), free.T, value, *published)
+    return Solution(status, n_iter, local, drift, layout.from_vectors(free), value, *published)
 
 
 def _at_boundary(definition: Definition, target: PyTree, frame: Frame, found: Solution) -> Solution:
@@ -216,15 +242,15 @@ def attach(problem: Problem, solution: Solution) -> Solution:
         if definition.closed_form:
             params, eta = _closed(definition, target)
         else:
-            layout = Layout.of(target)
+            layout, free = Layout.of(target), ravel(s.free)
 
             def score(flat: Array) -> Array:
                 gradient = ravel(jax.grad(definition.A)(layout.unravel(flat))) - ravel(target)
-                return jnp.where(s.free, gradient, flat - ravel(s.local))
+                return jnp.where(free, gradient, flat - ravel(s.local))
 
             def divide(linear: Callable[[Array], Array], y: Array) -> Array:
                 matrix = jax.jacfwd(linear)(jnp.zeros_like(y))
-                return linalg.inverse(matrix[..., None], s.free[:, None])[..., 0] @ y
+                return linalg.inverse(matrix[..., None], free[:, None])[..., 0] @ y
 
             eta = layout.unravel(lax.custom_root(score, ravel(s.local), lambda _, at: at, divide))
             params = definition.params(eta)

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from expfam_jax.core.definition import Definition, Layout, all_finite, inner, is_square, ravel
+from expfam_jax.core.gradients import select
 from expfam_jax.numerics.linalg import independent_rows
 
 # Whole numbers, since the stock gammaln is infinite at the negative ones but finite between them.
@@ -41,8 +42,10 @@ def _ladder(layout: Layout) -> Float[np.ndarray, "candidates d"]:
 
 
 def _examine(definition: Definition, layout: Layout, eta: Float[Array, " d"]) -> Anchor:
-    value, mean, hessian = definition.expand(layout.unravel(eta))
-    free = independent_rows(hessian[..., None])[:, 0]
+    both = jax.value_and_grad(lambda flat: definition.A(layout.unravel(flat)))
+    (value, mean), push = jax.linearize(both, eta)
+    _, hessian = jax.vmap(push)(jnp.eye(len(eta), dtype=eta.dtype))
+    free = independent_rows(hessian)
     scale = jnp.sqrt(jnp.diagonal(hessian))
     return Anchor(all_finite((value, mean, hessian, scale)) & free.any(), eta, mean, scale, free)
 
@@ -59,31 +62,35 @@ def find_anchor(definition: Definition, layout: Layout, dtype: np.dtype) -> Anch
     return anchor._replace(free=anchor.free | ~anchor.found)
 
 
-def declared_start(definition: Definition, target: PyTree) -> Float[Array, " d"]:
+def declared_start(definition: Definition, target: PyTree) -> PyTree:
     assert definition.start is not None
-    start, size = ravel(definition.start(target)), Layout.of(target).size
-    if len(start) != size:
-        raise ValueError(f"start has {len(start)} entries, but the statistic has {size}.")
-    return start.astype(jax.tree.leaves(target)[0].dtype)
+    layout, start = Layout.of(target), definition.start(target)
+    if Layout.of(start) != layout:
+        if len(flat := ravel(start)) != layout.size:
+            raise ValueError(f"start has {len(flat)} entries, but the statistic has {layout.size}.")
+        start = layout.unravel(flat)
+    return jax.tree.map(lambda s, t: jnp.asarray(s, t.dtype), start, target)
 
 
-def choose_start(definition: Definition, anchor: Anchor, target: PyTree) -> Float[Array, " d"]:
-    """The start for one fit: the family's own if it is in the domain, else the best of a few."""
-    layout, t = Layout.of(target), ravel(target)
-    # An entry of ±1 was chosen because 0 is on the domain's edge. Such an entry is nearly always
-    # a rate or a precision, which varies inversely with its statistic.
-    rescaled = anchor.eta * jnp.where(jnp.abs(anchor.eta) == 1, jnp.abs(anchor.mean / t), 1)
-    # A domain of packed definite matrices holds no constant vector, but it does hold −T.
-    opposite = -t / jnp.abs(t).max() * (layout.size / jnp.abs(t).sum())
-    candidates = [anchor.eta, jnp.where(anchor.found, rescaled, opposite)]
-    if definition.start:
-        candidates.append(declared_start(definition, target))
+def choose_start(definition: Definition, anchor: Anchor, target: PyTree) -> PyTree:
+    """The start for one fit: the family's own if it is in the domain, else the better of two."""
+    layout = Layout.of(target)
+    plain, mean = layout.unravel(anchor.eta), layout.unravel(anchor.mean)
 
-    def objective(flat: Array) -> Array:
-        eta = layout.unravel(flat)
+    def adapted(eta: Array, mean: Array, t: Array) -> Array:
+        # An entry of ±1 was chosen because 0 is on the domain's edge. Such an entry is nearly
+        # always a rate or a precision, which varies inversely with its statistic.
+        rescaled = eta * jnp.where(jnp.abs(eta) == 1, jnp.abs(mean / t), 1)
+        # A domain of packed definite matrices holds no candidate, but it does hold −T.
+        return jnp.where(anchor.found, rescaled, -t * (layout.size / inner(target, target)))
+
+    def objective(eta: PyTree) -> Array:
         value = definition.A(eta) - inner(eta, target)
         return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
-    values = jax.vmap(objective)(jnp.stack(candidates))
-    start = jnp.where(anchor.found & (values[0] <= values[1]), *candidates[:2])
-    return jnp.where(values[2] < jnp.inf, candidates[2], start) if definition.start else start
+    start = jax.tree.map(adapted, plain, mean, target)
+    start = select(anchor.found & (objective(plain) <= objective(start)), plain, start)
+    if definition.start:
+        declared = declared_start(definition, target)
+        start = select(objective(declared) < jnp.inf, declared, start)
+    return start

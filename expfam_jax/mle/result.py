@@ -84,7 +84,8 @@ class FitResult:
     @property
     def df(self) -> Int[Array, "*batch"]:
         """The number of free parameters: the rank of the statistic."""
-        return self._fit.free.sum(-1, dtype=np.int32)
+        ndim, masks = self.status.ndim, jax.tree.leaves(self._fit.free)
+        return sum(mask.sum(tuple(range(ndim, mask.ndim)), dtype=np.int32) for mask in masks)
 
     @property
     def aic(self) -> Float[Array, "*batch"]:

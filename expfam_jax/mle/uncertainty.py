@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from expfam_jax.core.centring import Frame, Params
-from expfam_jax.core.definition import Defined, Definition, Layout, ravel
+from expfam_jax.core.definition import Defined, Definition, Layout, expand, ravel, to_vectors
 from expfam_jax.core.gradients import gate, nan_unless, select
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
+from expfam_jax.numerics.linalg import Matrix, Vector, entrywise
 
 
 class Fitted(NamedTuple):
@@ -28,7 +29,7 @@ class Fitted(NamedTuple):
     frame: Frame
     local: PyTree  # η in the frame; under NO_MLE, a point far along the way to the limit
     drift: PyTree  # under NO_MLE, one more stride along that way
-    free: Bool[Array, " d"]
+    free: PyTree  # shaped like η: whether an entry is not redundant
 
 
 def _may_have_a_limit(definition: Definition) -> bool:
@@ -42,42 +43,37 @@ def _further(fit: Fitted) -> Fitted:
 
 def _linearise(
     quantity: Callable[[Params, PyTree], PyTree], family: Defined, fit: Fitted
-) -> tuple[Float[Array, "d m fits"], Float[Array, "d d fits"], Layout]:
-    """The Jacobian of `quantity(params, eta)` in some coordinates, and their covariance times n.
+) -> tuple[Any, list[Vector], Matrix]:
+    """The gradients of `quantity(params, eta)` in some coordinates, and n times their covariance.
 
-    Under a closed form the coordinates are the mean statistic, so that nothing is inverted.
+    The quantity's pytree structure comes first. Each of its leaves has one gradient, whose entries
+    are shaped (*leaf, fits). Under a closed form the coordinates are the mean statistic, so that
+    nothing is inverted.
     """
-    layout, closed = Layout.of(fit.local, batch_ndim=1), family.definition.closed_form is not None
+    layout, point = Layout.of(fit.local, batch_ndim=1), to_vectors(fit.local)
+    _, mean, covariance = expand(family, layout, point)
+    if family.definition.closed_form:
+        point = mean
+    else:
+        covariance = linalg.inverse(covariance, to_vectors(fit.free))
 
-    def on_one(family: Defined, fit: Fitted) -> tuple[PyTree, Array]:
-        definition = family.definition
+    def on_one(family: Defined, frame: Frame, flat: Vector) -> PyTree:
+        definition, at = family.definition, layout.unravel(flat)
+        exact = definition.closed_form
+        params = definition.carry(exact(at) if exact else definition.params(at), frame)
+        derived = exact or definition.centring
+        return quantity(
+            params, definition.natural(params) if derived else definition.symmetrise(at)
+        )
 
-        def of_coordinates(point: PyTree) -> PyTree:
-            exact = definition.closed_form
-            params = definition.carry(
-                exact(point) if exact else definition.params(point), fit.frame
-            )
-            return quantity(
-                params, definition.natural(params) if closed or definition.centring else definition.symmetrise(point)
-            )
-
-        _, mean, hessian = definition.expand(fit.local)
-        _, push = jax.linearize(of_coordinates, layout.unravel(mean) if closed else fit.local)
-        basis = jnp.eye(layout.size, dtype=hessian.dtype)
-        return jax.vmap(lambda v: push(layout.unravel(v)))(basis), hessian
-
-    columns, hessian = jax.vmap(on_one, out_axes=(0, -1))(family, fit)
-    jacobian = jax.vmap(jax.vmap(ravel), out_axes=-1)(columns)
-    covariance = hessian if closed else linalg.inverse(hessian, fit.free.T)
-    return jacobian, covariance, Layout.of(columns, batch_ndim=2)
-
-
-def _apply(
-    matrix: Float[Array, "d d fits"], jacobian: Float[Array, "d m fits"]
-) -> Float[Array, "d m fits"]:
-    if len(matrix) > 12:
-        return jnp.einsum("def,emf->dmf", matrix, jacobian)
-    return linalg.total(matrix[:, :, None] * jacobian[:, None])
+    value, push = jax.linearize(
+        lambda at: jax.vmap(on_one, (0, 0, -1), -1)(family, fit.frame, at), point
+    )
+    structure = jax.tree.structure(value)
+    gradients = linalg.columns(lambda unit: tuple(jax.tree.leaves(push(unit))), point)
+    if isinstance(gradients, list):
+        gradients = map(list, zip(*gradients, strict=True))
+    return structure, list(gradients), covariance
 
 
 def _delta_method(
@@ -85,20 +81,31 @@ def _delta_method(
 ) -> PyTree:
     family = gate(fit.status == Status.CONVERGED, family)
 
-    def at(fit: Fitted) -> tuple[Float[Array, "m fits"], Layout]:
-        jacobian, covariance, layout = _linearise(quantity, family, fit)
-        # A variance can overflow where its square root does not.
-        size = jax.lax.stop_gradient(linalg.total(jnp.abs(jacobian)))
-        unit = jacobian / jnp.where(size > 0, size, 1)
-        return size * jnp.sqrt(linalg.total(unit * _apply(covariance, unit)) / fit.mass), layout
+    def at(fit: Fitted) -> PyTree:
+        structure, gradients, covariance = _linearise(quantity, family, fit)
 
-    error, layout = at(fit)
-    no_mle = fit.status == Status.NO_MLE
-    if _may_have_a_limit(family.definition) and Layout.of(fit.local, batch_ndim=1).size > 1:
-        # An error that still changes on the way to the limit has none.
-        further = jax.lax.cond(no_mle.any(), lambda: at(_further(fit))[0], lambda: error)
-        no_mle &= ~((jnp.abs(further - error) < 1e-3 * error) & jnp.isfinite(fit.log_likelihood))
-    return jax.vmap(layout.unravel, -1)(jnp.where(no_mle, jnp.nan, error))
+        def error(gradient: Vector) -> Array:
+            # A variance can overflow where its square root does not.
+            size = jax.lax.stop_gradient(linalg.total(entrywise(jnp.abs, gradient)))
+            unit = entrywise(lambda entry: entry / jnp.where(size > 0, size, 1), gradient)
+            return size * jnp.sqrt(linalg.dot(unit, linalg.times(covariance, unit)) / fit.mass)
+
+        return structure.unflatten(map(error, gradients))
+
+    def settle(error: Array, further: Array | None = None) -> Array:
+        """An error that still changes on the way to the limit has none."""
+        known = fit.status != Status.NO_MLE
+        if further is not None:
+            known |= (jnp.abs(further - error) < 1e-3 * error) & jnp.isfinite(fit.log_likelihood)
+        return jnp.moveaxis(jnp.where(known, error, jnp.nan), -1, 0)
+
+    errors = at(fit)
+    if not _may_have_a_limit(family.definition) or Layout.of(fit.local, batch_ndim=1).size == 1:
+        return jax.tree.map(settle, errors)
+    any_limit = (fit.status == Status.NO_MLE).any()
+    return jax.tree.map(
+        settle, errors, jax.lax.cond(any_limit, lambda: at(_further(fit)), lambda: errors)
+    )
 
 
 def standard_errors(family: Defined, fit: Fitted) -> Params:
@@ -110,8 +117,9 @@ def standard_errors(family: Defined, fit: Fitted) -> Params:
 
 def covariance_of_eta(family: Defined, fit: Fitted) -> Float[Array, "fits d d"]:
     family = gate(fit.status == Status.CONVERGED, family)
-    jacobian, covariance, _ = _linearise(lambda _, eta: eta, family, fit)
-    product = jnp.einsum("dif,djf->fij", jacobian, _apply(covariance, jacobian))
+    _, [gradients], covariance = _linearise(lambda _, eta: ravel(eta), family, fit)
+    weighted = linalg.stack(linalg.times(covariance, gradients))
+    product = jnp.einsum("dif,djf->fij", linalg.stack(gradients), weighted)
     product = (product + product.mT) / (2 * fit.mass[:, None, None])
     return nan_unless(fit.status != Status.NO_MLE, product)
 

@@ -1,73 +1,122 @@
-"""Many small symmetric matrices at once, with the batch on the last axis.
+"""Many small vectors and symmetric matrices at once, with the batch on the last axis.
 
 With the batch last, each step is a vector operation across fits. That is several times faster
 than batched LAPACK until the matrices have a few dozen rows.
+
+Up to four entries, a vector is a list of arrays over the fits and a matrix a list of such rows:
+XLA vectorises those well, and an axis of length 2 badly. Longer ones are single arrays. Code that
+uses `entrywise` and the functions here serves both forms.
 """
+
+import operator
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-_UNROLLED = 4  # up to this many rows, loops are written out so that XLA fuses them
+Vector = Any  # Float[Array, "d fits"], or a list of its rows
+Matrix = Any  # Float[Array, "d d fits"], or a list of lists of its entries
+
+_LISTED = 4
 _SWEPT = 24  # past this many rows, LAPACK wins
 
+entrywise = jax.tree.map
 
-def total(terms: Float[Array, "d *rest"]) -> Float[Array, "*rest"]:
-    """The sum over the first axis."""
+
+def join(parts: list[Float[Array, "_ fits"]]) -> Vector:
+    """The vector of all the rows of `parts`."""
+    listed = sum(map(len, parts)) <= _LISTED
+    return [row for part in parts for row in part] if listed else jnp.concatenate(parts)
+
+
+def stack(parts: Vector | Matrix) -> Float[Array, "d *rest"]:
+    """A vector or matrix as one array."""
+    return jnp.stack([stack(part) for part in parts]) if isinstance(parts, list) else parts
+
+
+def total(terms: Vector) -> Float[Array, " fits"]:
     return sum(terms[1:], terms[0]) if len(terms) <= _SWEPT else terms.sum(0)
 
 
-def dot(u: Float[Array, "d fits"], v: Float[Array, "d fits"]) -> Float[Array, " fits"]:
-    return total(u * v)
+def every(truths: Vector) -> Bool[Array, " fits"]:
+    return total(entrywise(lambda truth: (~truth).astype(jnp.int32), truths)) == 0
 
 
-def times(symmetric: Float[Array, "d d fits"], v: Float[Array, "d fits"]) -> Float[Array, "d fits"]:
+def dot(u: Vector, v: Vector) -> Float[Array, " fits"]:
+    return total(entrywise(operator.mul, u, v))
+
+
+def times(symmetric: Matrix, v: Vector) -> Vector:
+    """The product. The entries of `v` may have further axes before that of the fits."""
+    if isinstance(v, list):
+        return [dot(row, v) for row in symmetric]
+    if v.ndim > 2:
+        return jnp.einsum("def,e...f->d...f", symmetric, v)
     return total(symmetric * v[:, None])
 
 
-def diagonal(matrix: Float[Array, "d d fits"]) -> Float[Array, "d fits"]:
+def diagonal(matrix: Matrix) -> Vector:
+    if isinstance(matrix, list):
+        return [row[k] for k, row in enumerate(matrix)]
     return matrix.reshape(-1, matrix.shape[-1])[:: len(matrix) + 1]
 
 
-def _sweep(
-    matrix: Float[Array, "d d fits"], floor: Float[Array, "d fits"]
-) -> tuple[Float[Array, "d d fits"], Bool[Array, "d fits"]]:
+def columns(linear: Callable[[Vector], Any], like: Vector) -> Any:
+    """A linear map applied to each unit vector, gathered along a new first axis (or list)."""
+    if isinstance(like, list):
+        units = range(len(like))
+        return [linear([jnp.full_like(like[0], j == k) for j in units]) for k in units]
+    basis = jnp.eye(len(like), dtype=like.dtype)
+    return jax.vmap(lambda unit: linear(jnp.broadcast_to(unit[:, None], like.shape)))(basis)
+
+
+def _sweep(matrix: Matrix, floor: Vector) -> tuple[Matrix, Vector]:
     """Gauss-Jordan inversion that leaves out each row whose pivot is not above its floor."""
-    rows = jnp.arange(len(matrix))[:, None]
+    rows = range(len(matrix))
+    if isinstance(matrix, list):
+        upper, kept = {(i, j): matrix[i][j] for i in rows for j in rows[i:]}, []
+        for k in rows:
+            kept.append(upper[k, k] > floor[k])
+            reciprocal = jnp.where(kept[k], 1 / upper[k, k], 0)
+            column = [-1 if i == k else upper[min(i, k), max(i, k)] for i in rows]
+            upper = {
+                (i, j): (0 if k in (i, j) else entry) - column[i] * (column[j] * reciprocal)
+                for (i, j), entry in upper.items()
+            }
+        return [[-upper[min(i, j), max(i, j)] for j in rows] for i in rows], kept
 
     def eliminate(k: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         swept, kept = state
-        here, pivot = rows == k, swept[k, k]
-        keep = pivot > floor[k]
-        column = jnp.where(here, -1, swept[k])
+        here, pivot = jnp.arange(len(matrix))[:, None] == k, swept[k, k]
+        keep, column = pivot > floor[k], jnp.where(here, -1, swept[k])
+        column, scaled = lax.optimization_barrier((column, column * jnp.where(keep, 1 / pivot, 0)))
         rest = jnp.where(here[:, None] | here[None], 0, swept)
-        update = column[:, None] * (column * jnp.where(keep, 1 / pivot, 0))[None]
-        return rest - update, kept | (here & keep)
+        return rest - column[:, None] * scaled[None], kept | (here & keep)
 
-    state = matrix, jnp.zeros(floor.shape, bool)
-    if len(matrix) <= _UNROLLED:
-        for k in range(len(matrix)):
-            state = eliminate(k, state)
-    else:
-        state = lax.fori_loop(0, len(matrix), eliminate, state)
-    return -state[0], state[1]
+    swept, mask = lax.fori_loop(0, len(matrix), eliminate, (matrix, jnp.zeros(floor.shape, bool)))
+    return -swept, mask
 
 
-def independent_rows(matrix: Float[Array, "d d fits"]) -> Bool[Array, "d fits"]:
-    """The rows of a covariance matrix that earlier rows do not determine, to rounding."""
-    slack = 16 * len(matrix) * jnp.finfo(matrix.dtype).eps
-    return _sweep(matrix, slack * jnp.abs(diagonal(matrix)))[1]
+def independent_rows(matrix: Float[Array, "d d"]) -> Bool[Array, " d"]:
+    """The rows of one covariance matrix that earlier rows do not determine, to rounding."""
+    floor = 16 * len(matrix) * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix))
+    return _sweep(matrix[..., None], floor[:, None])[1][:, 0]
 
 
-def inverse(
-    matrix: Float[Array, "d d fits"], free: Bool[Array, "d fits"]
-) -> Float[Array, "d d fits"]:
+def inverse(matrix: Matrix, free: Vector) -> Matrix:
     """The inverse on the `free` rows and zero elsewhere; NaN unless that is positive definite."""
     if len(matrix) <= _SWEPT:
-        floor = 4 * jnp.finfo(matrix.dtype).eps * jnp.abs(diagonal(matrix))
-        result, kept = _sweep(matrix, jnp.where(free, floor, jnp.inf))
-        return jnp.where(total((kept != free).astype(matrix.dtype)) > 0, jnp.nan, result)
+        floor = entrywise(
+            lambda a, free: jnp.where(free, 4 * jnp.finfo(a.dtype).eps * jnp.abs(a), jnp.inf),
+            diagonal(matrix),
+            free,
+        )
+        result, kept = _sweep(matrix, floor)
+        definite = every(entrywise(operator.eq, kept, free))
+        return entrywise(lambda a: jnp.where(definite, a, jnp.nan), result)
 
     def invert(matrix: Array, free: Array) -> Array:
         both, eye = free[:, None] & free, jnp.eye(len(matrix), dtype=matrix.dtype)

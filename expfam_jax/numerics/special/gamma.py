@@ -59,7 +59,8 @@ def _polygamma(order: int, x: Float[Array, "*b"]) -> Float[Array, "*b"]:
         skipped = sum(1 / (x + k) ** (order + 1) for k in range(_shift(x)))
     size = math.factorial(order) * (inverse ** (order + 1) / 2 + jnp.where(small, skipped, 0))
     size += leading + _stirling_tail(order + 1, inverse)
-    return jnp.where(x < 0, jnp.nan, size if order % 2 else -size)
+    # Without the barrier XLA recomputes all this for each entry of a Hessian that uses it.
+    return jax.lax.optimization_barrier(jnp.where(x < 0, jnp.nan, size if order % 2 else -size))
 
 
 _gammaln.defjvps(lambda tangent, _, x: _polygamma(0, x) * tangent)
