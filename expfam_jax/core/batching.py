@@ -15,13 +15,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import PyTree
+from jaxtyping import Array, Int, PyTree
 
 from expfam_jax.core.mode import Mode
 
 _CPU_BLOCK = 2**16  # numbers in a block: with its temporaries, it fits a core's own cache
 _ACCELERATOR_BLOCK = 2**26
-_BLOCKS_PER_TASK = 16  # enough to hide the cost of a call into XLA
+_BLOCKS_PER_TASK = 32  # more would make the copy of a task's data outgrow the cache
 _ALIGNMENT = 64  # bytes: a NumPy array aligned so enters JAX without a copy
 
 
@@ -60,17 +60,18 @@ def _allocate(total: int, like: list[np.ndarray]) -> list[np.ndarray]:
     return arrays
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _run(
     kernel: Callable[..., PyTree],
     static: tuple[Hashable, ...],
-    dtype: np.dtype,
     block: int,
     gather: Callable[..., PyTree] | None,
     fits: PyTree,
     source: PyTree,
     shared: PyTree,
+    span: Int[Array, "2"] | None,
 ) -> PyTree:
+    """Run the kernel on the fits from `span[0]` up to `span[1]`, or on all."""
     total = len(jax.tree.leaves(fits)[0])
 
     def run_block(fits: PyTree) -> PyTree:
@@ -79,23 +80,24 @@ def _run(
 
     if total <= block:
         return run_block(fits)
-    # The last block steps back to overlap its neighbour: nothing is padded or compiled twice.
-    count = -(-total // block)
-    starts = jnp.minimum(jnp.arange(count) * block, total - block)
-    stacked = lax.map(
+    first, last = (0, total) if span is None else span
+    traced_once = jax.jit(run_block)
+
+    def cut(start: Any) -> PyTree:
+        return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), fits)
+
+    def store(index: Array, outputs: PyTree) -> PyTree:
+        # Slices clamp, so the last block steps back over its neighbour: nothing is padded.
+        start = first + index * block
         # The barrier keeps the kernel's last steps out of the loop that stores them, which is slow.
-        lambda start: lax.optimization_barrier(
-            run_block(jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), fits))
-        ),
-        starts,
-    )
-    repeated = count * block - total
+        found = lax.optimization_barrier(traced_once(cut(start)))
+        return jax.tree.map(
+            lambda a, part: lax.dynamic_update_slice_in_dim(a, part, start, 0), outputs, found
+        )
 
-    def join(a: jax.Array) -> jax.Array:
-        whole = a.reshape(count * block, *a.shape[2:])
-        return jnp.concatenate([whole[:-block], a[-1, repeated:]]) if repeated else whole
-
-    return jax.tree.map(join, stacked)
+    shapes = traced_once.eval_shape(cut(0))
+    blank = jax.tree.map(lambda a: jnp.zeros((total, *a.shape[1:]), a.dtype), shapes)
+    return lax.fori_loop(0, -((first - last) // block), store, blank)
 
 
 def map_fits(
@@ -116,37 +118,46 @@ def map_fits(
     """
     total, block = len(jax.tree.leaves(fits)[0]), _block_size(cost)
     if not mode.on_host:
-        return _run(kernel, static, mode.dtype, block, gather, fits, source, shared)
+        return _run(kernel, static, block, gather, fits, source, shared, None)
 
-    def run(select: Any) -> PyTree:
+    def run(select: Any, span: np.ndarray | None = None) -> PyTree:
         part = fits if select is None else jax.tree.map(lambda a: a[select], fits)
         part = gather(source, *part) if gather else part
-        return _run(kernel, static, mode.dtype, block, None, part, None, shared)
+        return _run(kernel, static, block, None, part, None, shared, span)
 
     if total <= block:
         padded = min(next_power(4, total), block) if total else 0
         select = None if padded == total else np.minimum(np.arange(padded), total - 1)
         return jax.tree.map(lambda a: np.asarray(a)[:total], run(select))
-    size = block * min(_BLOCKS_PER_TASK, next_power(4, total / block / (16 * _workers())))
-    return _run_tasks(run, total, size)
+    return _run_tasks(run, total, block)
 
 
-def _run_tasks(run: Callable[[slice], PyTree], total: int, size: int) -> PyTree:
-    """Share slices of `size` fits among the threads, and put their results together."""
+def _run_tasks(run: Callable[[slice, np.ndarray], PyTree], total: int, block: int) -> PyTree:
+    """Share the blocks evenly among the threads, and put their results together.
+
+    A call into XLA costs as much as a few blocks, so the tasks are few. Each gets a window of one
+    size, to compile once, and works on a span within it.
+    """
+    blocks = -(-total // block)
+    per_window = min(_BLOCKS_PER_TASK, next_power(4, total // block + 1) // 4)
+    tasks = min(blocks, _workers() * -(-blocks // (per_window * _workers())))
+    edges = [min(total, blocks * k // tasks * block) for k in range(tasks + 1)]
+    window = per_window * block
     x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
     outputs: list[np.ndarray] = []
     lock = threading.Lock()
 
-    def task(start: int) -> Any:
-        begin = min(start, total - size)
+    def task(start: int, end: int) -> Any:
+        corner = min(start, total - window)
+        span = np.array([start - corner, end - corner], np.int32)
         with jax.enable_x64(x64):  # threads do not inherit the scope
-            leaves, structure = jax.tree.flatten(run(slice(begin, begin + size)))
-        leaves = [np.asarray(leaf) for leaf in leaves]
+            leaves, structure = jax.tree.flatten(run(slice(corner, corner + window), span))
+        leaves = [np.asarray(leaf)[start - corner : end - corner] for leaf in leaves]
         with lock:
             outputs[:] = outputs or _allocate(total, leaves)
         for output, leaf in zip(outputs, leaves, strict=True):
-            output[start : begin + size] = leaf[start - begin :]
+            output[start:end] = leaf
         return structure
 
-    *_, structure = _pool(os.getpid()).map(task, range(0, total, size))
+    *_, structure = _pool(os.getpid()).map(task, edges, edges[1:])
     return structure.unflatten(outputs)

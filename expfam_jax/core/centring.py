@@ -20,7 +20,7 @@ class Frame(NamedTuple):
     scale: Float[Array, "*event"]
 
     def local(self, x: Float[Array, "*event"]) -> Float[Array, "*event"]:
-        return (x - self.shift) / self.scale
+        return (x - self.shift) * (1 / self.scale)  # one division for all the rows
 
     def within(self, outer: "Frame") -> "Frame":
         """The change from this frame's local variable to that of `outer`."""

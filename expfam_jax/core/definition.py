@@ -149,6 +149,11 @@ class Definition:
         if self.boundary and not (self.boundary.limit or self.closed_form):
             raise ValueError("A boundary needs a limit, unless the family has a closed_form.")
 
+    @property
+    def limits_are_spikes(self) -> bool:
+        """Whether the density is known to be unbounded wherever there is no estimate."""
+        return self.boundary is not None and not (self.support and self.support.discrete)
+
     def symmetrise(self, eta: PyTree) -> PyTree:
         """η with each matrix made symmetric whose statistic is, such as xxᵀ.
 

@@ -187,8 +187,7 @@ def _at_boundary(definition: Definition, target: PyTree, frame: Frame, found: So
     local = OrderedDict((name, jnp.asarray(v, dtype)) for name, v in limit(target).items())
     params, eta = _publish(definition, frame, local, definition.natural(local))
     found = found._replace(status=jnp.asarray(Status.NO_MLE), params=params)
-    if not (definition.support and definition.support.discrete):
-        # The density becomes a spike, so no finite η stands in for the limit.
+    if definition.limits_are_spikes:
         eta = jax.tree.map(lambda leaf: jnp.where(jnp.isinf(leaf), leaf, jnp.nan), eta)
         local = jax.tree.map(lambda leaf: leaf * jnp.nan, eta)
         return found._replace(local=local, value=found.value.at[...].set(-jnp.inf), eta=eta)

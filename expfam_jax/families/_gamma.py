@@ -10,12 +10,22 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics.special import gammaln
+from expfam_jax.numerics.special.series import polynomial
+
+
+# A least-squares fit of (exact shape) / (rough shape), as a polynomial in 1 / (1 + rough shape).
+_CORRECTION = (
+    *(1.0, 0.0, 0.02812, 0.015225, 0.111026, -0.634697),
+    *(1.991155, -4.001963, 4.656571, -2.937112, 0.741576),
+)
 
 
 def _start(t: tuple[Array, Array]) -> tuple[Array, Array]:
-    """Within 1.5%, from log a − ψ(a) ≈ (3a + 1) / (a (6a + 1))."""
+    """Within 6e-7 for a shape above 0.2, where Newton's method then needs a single trial."""
     gap = jnp.log(t[1]) - t[0]
-    shape = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+    # From log a − ψ(a) ≈ (3a + 1) / (a (6a + 1)).
+    rough = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
+    shape = rough * polynomial(_CORRECTION, 1 / (1 + rough))
     return shape - 1, -shape / t[1]
 
 

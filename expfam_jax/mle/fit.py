@@ -72,11 +72,11 @@ def _fit_block(
         params=s.params,
         eta=s.eta,
         log_likelihood=log_likelihood,
-        n=moments.count,
+        n=None,  # type: ignore[arg-type]  # the summary's array is put here, which saves a copy
         mass=problem.count,
         frame=problem.frame,
         local=s.local,
-        drift=s.drift,
+        drift=None if family.definition.limits_are_spikes else s.drift,
         free=s.free,
     )
 
@@ -121,7 +121,8 @@ def _fit_summary(
         static=(mode.traced,),
         shared=(mode.dtype.type(tol), np.int32(max_iter)),
     )
-    return FitResult(fits[0], reshape_batch(fitted, 1, batch), summary._labels)
+    fitted = reshape_batch(fitted, 1, batch)._replace(n=fits[1].count)
+    return FitResult(fits[0], fitted, summary._labels)
 
 
 def fit(

@@ -70,6 +70,26 @@ def _settle(definition: Definition, moments: Moments, valid: Bool[Array, ""]) ->
     return select(valid & ~empty, moments, blank)
 
 
+def _mean_statistic(
+    definition: Definition,
+    x: Float[Array, "n *event"],
+    share: Float[Array, " n"] | None,
+    known_mean: Float[Array, "*event"] | None,
+) -> PyTree:
+    """Each part of T is averaged alone: stacking them first is ten times slower."""
+    is_x: list[bool] = []
+
+    def statistic(row: Array) -> PyTree:
+        parts = definition.T(row)
+        is_x.extend(part is row and known_mean is not None for part in jax.tree.leaves(parts))
+        return parts
+
+    parts, structure = jax.tree.flatten(jax.vmap(statistic)(x))
+    return structure.unflatten(
+        known_mean if same else _mean(part, share) for part, same in zip(parts, is_x, strict=True)
+    )
+
+
 def _of_rows(
     omit: bool,
     definition: Definition,
@@ -90,7 +110,8 @@ def _of_rows(
         (count, share), valid = _shares(weights), weights.min() >= 0
 
     low, high = lax.stop_gradient((x.min(0), x.max(0)))
-    centre = lax.stop_gradient(jnp.clip(_mean(x, share), low, high))
+    mean = _mean(x, share)
+    centre = lax.stop_gradient(jnp.clip(mean, low, high))
     frame, support = frame_of(definition.centring, centre, low, high), definition.support
     if isinstance(support, Range) and not support.discrete:
         inside = support.spans(low).all() & support.spans(high).all()
@@ -112,8 +133,8 @@ def _of_rows(
         share = jnp.full(len(x), 1 / len(x), x.dtype) if share is None else share
         statistic = definition.weighted_sum(local, share)
     else:
-        # Each part is averaged alone: stacking them first is ten times slower.
-        statistic = jax.tree.map(lambda t: _mean(t, share), jax.vmap(definition.T)(local))
+        known = frame.local(mean) if definition.centring and definition.centring.kind == "scale" else None
+        statistic = _mean_statistic(definition, local, share, known)
     return _settle(definition, Moments(count, exposure, centre, low, high, statistic, log_h), valid)
 
 

@@ -28,13 +28,8 @@ class Fitted(NamedTuple):
     mass: Float[Array, ""]  # the factor on ∇²A in the information, a prior included
     frame: Frame
     local: PyTree  # η in the frame; under NO_MLE, a point far along the way to the limit
-    drift: PyTree  # under NO_MLE, one more stride along that way
+    drift: PyTree  # under NO_MLE, one more stride along that way; None if no limit has a density
     free: PyTree  # shaped like η: whether an entry is not redundant
-
-
-def _may_have_a_limit(definition: Definition) -> bool:
-    """Whether a fit without an estimate can still have a density and finite standard errors."""
-    return definition.boundary is None or bool(definition.support and definition.support.discrete)
 
 
 def _further(fit: Fitted) -> Fitted:
@@ -100,7 +95,7 @@ def _delta_method(
         return jnp.moveaxis(jnp.where(known, error, jnp.nan), -1, 0)
 
     errors = at(fit)
-    if not _may_have_a_limit(family.definition) or Layout.of(fit.local, batch_ndim=1).size == 1:
+    if fit.drift is None or Layout.of(fit.local, batch_ndim=1).size == 1:
         return jax.tree.map(settle, errors)
     any_limit = (fit.status == Status.NO_MLE).any()
     return jax.tree.map(
@@ -166,7 +161,7 @@ def intervals(
 
 def log_prob(definition: Definition, local: PyTree, drift: PyTree, frame: Frame, x: Array) -> Array:
     value = definition.log_prob(local, frame, x)
-    if not _may_have_a_limit(definition):
+    if drift is None:
         return value
     further = definition.log_prob(jax.tree.map(jnp.add, local, drift), frame, x)
     return jnp.where(further < value - 0.1, -jnp.inf, value)
