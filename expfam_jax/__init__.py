@@ -1,6 +1,6 @@
 """Batched maximum likelihood for exponential families, from A and T alone."""
 
-from expfam_jax import families
+from expfam_jax import families, special
 from expfam_jax.core import support
 from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
@@ -11,7 +11,6 @@ from expfam_jax.core.status import FitWarning, Status
 from expfam_jax.mle.fit import fit
 from expfam_jax.mle.result import Estimate, FitResult
 from expfam_jax.mle.summary import Summary, summarize
-from expfam_jax.numerics import special
 
 __version__ = "0.1.0"
 

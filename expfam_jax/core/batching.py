@@ -21,7 +21,7 @@ from expfam_jax.core.mode import Mode
 
 _CPU_BLOCK = 2**16  # numbers in a block: with its temporaries, it fits a core's own cache
 _ACCELERATOR_BLOCK = 2**26
-_BLOCKS_PER_TASK = 32  # more would make the copy of a task's data outgrow the cache
+_TASK = 2**21  # numbers in a task: more would make the copy of its data outgrow the cache
 _ALIGNMENT = 64  # bytes: a NumPy array aligned so enters JAX without a copy
 
 
@@ -129,17 +129,19 @@ def map_fits(
         padded = min(next_power(4, total), block) if total else 0
         select = None if padded == total else np.minimum(np.arange(padded), total - 1)
         return jax.tree.map(lambda a: np.asarray(a)[:total], run(select))
-    return _run_tasks(run, total, block)
+    return _run_tasks(run, total, block, max(1, _TASK // (block * cost)))
 
 
-def _run_tasks(run: Callable[[slice, np.ndarray], PyTree], total: int, block: int) -> PyTree:
+def _run_tasks(
+    run: Callable[[slice, np.ndarray], PyTree], total: int, block: int, most: int
+) -> PyTree:
     """Share the blocks evenly among the threads, and put their results together.
 
     A call into XLA costs as much as a few blocks, so the tasks are few. Each gets a window of one
     size, to compile once, and works on a span within it.
     """
     blocks = -(-total // block)
-    per_window = min(_BLOCKS_PER_TASK, next_power(4, total // block + 1) // 4)
+    per_window = min(most, next_power(4, total // block + 1) // 4)
     tasks = min(blocks, _workers() * -(-blocks // (per_window * _workers())))
     edges = [min(total, blocks * k // tasks * block) for k in range(tasks + 1)]
     window = per_window * block

@@ -24,7 +24,7 @@ from expfam_jax.core.broadcasting import (
 )
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition, Layout, ParameterRange, ravel
-from expfam_jax.core.mode import enter
+from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.support import Support
 
@@ -235,17 +235,22 @@ class Family:
     def natural_from_mean(self, mean: PyTree) -> PyTree:
         """The η at which ∇A(η) = `mean`: its limit on the boundary, else NaN with a warning."""
         with enter(self, mean) as mode:
-            target, fixed = parameters(mode, self, mean, "mean"), Batched.scalars(mode.floats(self))
-            batch = batch_shape(*target.shapes(), *fixed.shapes())
-            fits = fixed.spread(mode, batch), target.spread(mode, batch)
-            fits = reshape_batch(fits, len(batch), (math.prod(batch),))
-            cost = inversion.cost(self.definition, Layout.of(fits[1], batch_ndim=1))
-            found = map_fits(mode, inversion.from_mean, fits, cost=cost, static=(mode.traced,))
-            eta, status, n_iter = reshape_batch(found, 1, batch)
+            eta, status, n_iter = invert_mean(mode, self, parameters(mode, self, mean, "mean"))
             if not mode.traced:
                 require_a_start(np.asarray(status), np.asarray(n_iter))
                 warn_of_failures(np.asarray(status))
             return mode.output(eta)
+
+
+def invert_mean(mode: Mode, family: Family, mean: Batched) -> tuple[PyTree, Array, Array]:
+    """η, the status and the trials, for a batch of mean parameters."""
+    fixed = Batched.scalars(mode.floats(family))
+    batch = batch_shape(*mean.shapes(), *fixed.shapes())
+    fits = fixed.spread(mode, batch), mean.spread(mode, batch)
+    fits = reshape_batch(fits, len(batch), (math.prod(batch),))
+    cost = inversion.cost(family.definition, Layout.of(fits[1], batch_ndim=1))
+    found = map_fits(mode, inversion.from_mean, fits, cost=cost, static=(mode.traced,))
+    return reshape_batch(found, 1, batch)
 
 
 def require_a_start(status: np.ndarray, n_iter: np.ndarray) -> None:

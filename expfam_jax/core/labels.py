@@ -138,11 +138,22 @@ def unused_name(name: str, taken: Any) -> str:
 
 def _values(column: Any) -> Any:
     """One column of labels, in a form that pandas can factorize without changing them."""
+    import narwhals as nw
     import pandas as pd
 
     table = intake.as_table(column)
     if table is not None:
-        return table.to_native() if table.implementation.is_pandas() else table.to_numpy()
+        if table.implementation.is_pandas():
+            return table.to_native()
+        if table.dtype not in (nw.String, nw.Categorical, nw.Enum):
+            return table.to_numpy()
+        # Coded where it lies: a Python string for each row would cost more than the fit.
+        text = table.cast(nw.String)
+        levels = text.drop_nulls().unique().to_list()
+        codes = text.replace_strict(
+            [*levels, None], [*range(len(levels)), -1], return_dtype=nw.Int64
+        )
+        return pd.Categorical.from_codes(codes.to_numpy(), levels)
     if np.ma.is_masked(column):
         return np.where(column.mask, None, column.data)
     # NumPy would turn a list that mixes 1 and "1", or text and NaN, into strings.

@@ -15,9 +15,11 @@ from jax import lax
 from jaxtyping import Int, PyTree
 
 from expfam_jax.core.batching import map_fits, next_power
+from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.mode import Mode
 
 _TILE = 2**16  # the most numbers in a tile
+_LONGEST_WHOLE = 64  # tiles: a lane of a dense batch is not cut until it is longer
 _SMALL_JOB = 2**16  # rows: below this, padding costs less than compiling for each length
 
 
@@ -45,6 +47,11 @@ class Reduction(NamedTuple):
     kernel: Callable[..., PyTree]
     static: tuple[Hashable, ...]
     row_cost: int
+
+    @property
+    def widest(self) -> int:
+        """The most rows in a tile."""
+        return max(4, next_power(4, _TILE / self.row_cost / 4))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,26 +101,12 @@ def _lengthen(xp: Any, rows: Any, length: int) -> Any:
     return xp.concatenate([rows, missing], axis=1)
 
 
-def reduce_runs(
-    mode: Mode, first: Reduction, then: Reduction, per_run: PyTree, rows: PyTree, runs: Runs
-) -> PyTree:
-    """Reduce `rows`, shaped (lanes, rows, ...), to one result for each lane and run.
-
-    `per_run` is shaped (lanes, runs); the result leads with one axis of lanes × runs. `first`
-    reduces the rows, and `then` reduces results like its own.
-    """
-    if runs.order is not None:
-        rows = jax.tree.map(lambda a: a.take(runs.order, axis=1), rows)
-    (lanes, length), sizes = jax.tree.leaves(rows)[0].shape[:2], runs.sizes
-    widest = max(4, next_power(4, _TILE / first.row_cost / 4))
-    options: dict[str, Any] = {"static": first.static}
-    fills_a_tile = len(sizes) == 1 and 0 < length <= 2 * widest
-    if fills_a_tile and (lanes * length > _SMALL_JOB or not mode.on_host):
-        fits = jax.tree.map(lambda a: a[:, 0], per_run), rows
-        cost = length * first.row_cost
-        return map_fits(mode, first.kernel, fits, cost=cost, gather=_Whole(mode), **options)
-
-    width = _width(sizes, lanes, widest)
+def _by_tiles(
+    mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree, sizes: np.ndarray
+) -> tuple[PyTree, np.ndarray]:
+    """The result of each tile, shaped (lanes, tiles), and how many tiles each run has."""
+    lanes, length = jax.tree.leaves(rows)[0].shape[:2]
+    width = _width(sizes, lanes, reduction.widest)
     if length < width:
         rows, length = jax.tree.map(lambda a: _lengthen(mode.xp, a, width), rows), width
     counts = np.maximum(1, -(-sizes // width))
@@ -123,10 +116,63 @@ def reduce_runs(
     tiles = np.empty((lanes, len(run), 5), np.int64)
     tiles[..., 0] = np.arange(lanes)[:, None]
     tiles[..., 1:] = np.array([run, start, begin - start, ends[run] - start]).T
-    options |= {"gather": _Windows(mode, width), "source": (per_run, rows)}
-    cost = width * first.row_cost
-    reduced = map_fits(mode, first.kernel, (tiles.reshape(-1, 5),), cost=cost, **options)
-    if len(run) == len(sizes):
-        return reduced
-    rows = jax.tree.map(lambda a: a.reshape(lanes, len(run), *a.shape[1:]), reduced)
-    return reduce_runs(mode, then, then, per_run, rows, Runs(counts))
+    reduced = map_fits(
+        mode,
+        reduction.kernel,
+        (tiles.reshape(-1, 5),),
+        cost=width * reduction.row_cost,
+        static=reduction.static,
+        gather=_Windows(mode, width),
+        source=(per_run, rows),
+    )
+    return reshape_batch(reduced, 1, (lanes, len(run))), counts
+
+
+def _whole(mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree, parts: int) -> PyTree:
+    """The results, shaped (lanes, parts), for each lane cut into equal parts. This needs no mask."""
+    lanes, length = jax.tree.leaves(rows)[0].shape[:2]
+    fits = (
+        jax.tree.map(lambda a: a[:, 0].repeat(parts), per_run),
+        reshape_batch(rows, 2, (lanes * parts, length // parts)),
+    )
+    cost = length // parts * reduction.row_cost
+    reduced = map_fits(
+        mode, reduction.kernel, fits, cost=cost, static=reduction.static, gather=_Whole(mode)
+    )
+    return reshape_batch(reduced, 1, (lanes, parts))
+
+
+def reduce_runs(
+    mode: Mode, first: Reduction, then: Reduction, per_run: PyTree, rows: PyTree, runs: Runs
+) -> PyTree:
+    """Reduce `rows`, shaped (lanes, rows, ...), to results shaped (lanes, runs), like `per_run`.
+
+    `first` reduces the rows, and `then` reduces results like its own.
+    """
+    if runs.order is not None:
+        rows = jax.tree.map(lambda a: a.take(runs.order, axis=1), rows)
+    lanes, length = jax.tree.leaves(rows)[0].shape[:2]
+    dense = (
+        len(runs.sizes) == 1 and length > 0 and (lanes * length > _SMALL_JOB or not mode.on_host)
+    )
+    if dense and length <= first.widest * (1 if lanes == 1 else _LONGEST_WHOLE):
+        return _whole(mode, first, per_run, rows, 1)
+    if dense and lanes == 1:
+        parts, rest = divmod(length, first.widest)
+        body, tail = (
+            jax.tree.map(lambda a, cut=cut: a[:, cut], rows)
+            for cut in (slice(length - rest), slice(length - rest, None))
+        )
+        halves = (
+            _whole(mode, first, per_run, body, parts),
+            _by_tiles(mode, first, per_run, tail, np.array([rest]))[0],
+        )
+        reduced = jax.tree.map(lambda *pair: mode.xp.concatenate(pair, axis=1), *halves)
+        counts = np.array([jax.tree.leaves(reduced)[0].shape[1]])
+    else:
+        reduced, counts = _by_tiles(mode, first, per_run, rows, runs.sizes)
+    return (
+        reduced
+        if (counts == 1).all()
+        else reduce_runs(mode, then, then, per_run, reduced, Runs(counts))
+    )

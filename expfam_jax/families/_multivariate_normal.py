@@ -99,5 +99,5 @@ def multivariate_normal() -> Family:
             statistic=_moved,
             location=lambda p: p["mean"],
         ),
-        weighted_sum=lambda x, w: (w @ x, _pack((w[:, None] * x).T @ x)),
+        weighted_sum=lambda x, w: ((w[:, None] * x).sum(0), _pack((w[:, None] * x).T @ x)),
     )

@@ -14,7 +14,7 @@ from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, parameters, reshape_batch
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, Layout, inner
-from expfam_jax.core.family import Family, require_a_start
+from expfam_jax.core.family import Family, invert_mean, require_a_start
 from expfam_jax.core.gradients import gate, select
 from expfam_jax.core.inversion import Problem, Solution, each
 from expfam_jax.core.mode import Mode, enter
@@ -96,6 +96,21 @@ def _read_prior(mode: Mode, summary: Summary, prior: Any) -> Batched:
         ):
             raise ValueError("A prior needs a finite statistic, and a finite count of at least 0.")
     return Batched(checked, (*mean.ranks, 0))
+
+
+def _blame_prior(mode: Mode, summary: Summary, prior: Prior, status: np.ndarray) -> None:
+    """Raise if a fit failed because no distribution has its prior's mean statistic."""
+    failures = (Status.IMPRECISE, Status.MAX_ITER)
+    if (failed := np.isin(status, failures)).any():
+        given = _read_prior(mode, summary, prior)
+        _, alone, _ = invert_mean(
+            mode, summary.family, Batched(given.tree.statistic, given.ranks[:-1])
+        )
+        if (failed & np.isin(alone, failures)).any():
+            raise ValueError(
+                f"The prior's statistic cannot be the mean of T under {summary.family.name}, or "
+                f"is too near the edge of those means for {mode.dtype}."
+            )
 
 
 def _fit_summary(
@@ -184,5 +199,7 @@ def fit(
                     empty = "The summary holds no rows, or a bad one."
                     raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
                 require_a_start(status, np.asarray(result.n_iter))
+                if prior is not None:
+                    _blame_prior(mode, summary, prior, status)
                 warn_of_failures(status, summary._labels.name)
         return mode.output(result)

@@ -133,7 +133,11 @@ def _of_rows(
         share = jnp.full(len(x), 1 / len(x), x.dtype) if share is None else share
         statistic = definition.weighted_sum(local, share)
     else:
-        known = frame.local(mean) if definition.centring and definition.centring.kind == "scale" else None
+        known = (
+            frame.local(mean)
+            if definition.centring and definition.centring.kind == "scale"
+            else None
+        )
         statistic = _mean_statistic(definition, local, share, known)
     return _settle(definition, Moments(count, exposure, centre, low, high, statistic, log_h), valid)
 

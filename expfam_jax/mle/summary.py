@@ -110,7 +110,7 @@ def _merge(mode: Mode, a: Summary, b: Summary) -> Summary:
     pool = pooling(Layout.of(parts.statistic, batch_ndim=2), mode.traced)
     moments = reduce_runs(mode, pool, pool, family, parts, Runs.from_codes(codes, len(first)))
     labels = a._labels._replace(groups=groups)
-    return Summary(reshape_batch(family, 2, batch), reshape_batch(moments, 1, batch), labels)
+    return Summary(reshape_batch(family, 2, batch), reshape_batch(moments, 2, batch), labels)
 
 
 def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
@@ -126,7 +126,7 @@ def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
         reshape_batch((sample.x, sample.weights), len(sample.lanes), (lanes,)),
         sample.runs,
     )
-    return Summary(spread, reshape_batch(moments, 1, sample.batch), sample.labels)
+    return Summary(spread, reshape_batch(moments, 2, sample.batch), sample.labels)
 
 
 def require_family(family: Any) -> None:

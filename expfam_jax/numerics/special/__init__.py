@@ -1,7 +1,4 @@
-"""Special functions whose derivatives are fast and right, for writing log-partition functions.
-
-Each is NaN outside its domain, so that a fit cannot step onto a false branch.
-"""
+"""The special functions in JAX alone. `expfam_jax.special` adds NumPy in and out."""
 
 from expfam_jax.numerics.special.bessel import log_i0, log_i0_sqrt
 from expfam_jax.numerics.special.gamma import betaln, digamma, gammaln, polygamma

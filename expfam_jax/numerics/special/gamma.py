@@ -85,7 +85,7 @@ def digamma(x: Float[ArrayLike, "*b"]) -> Float[Array, "*b"]:
 
 def polygamma(order: int, x: Float[ArrayLike, "*b"]) -> Float[Array, "*b"]:
     """The `order`th derivative of `digamma`."""
-    return _polygamma(order, as_float(x))
+    return _polygamma(int(order), as_float(x))
 
 
 @jax.jit
@@ -111,5 +111,6 @@ def _betaln(a: Float[Array, "*b"], b: Float[Array, "*b"]) -> Float[Array, "*b"]:
 
 def betaln(a: Float[ArrayLike, "*#b"], b: Float[ArrayLike, "*#b"]) -> Float[Array, "*b"]:
     """log B(a, b) for a, b > 0. It keeps its digits where one argument dwarfs the other."""
-    dtype = jnp.result_type(a, b, float)
-    return _betaln(jnp.asarray(a, dtype), jnp.asarray(b, dtype))
+    a, b = as_float(a), as_float(b)
+    dtype = jnp.result_type(a, b)
+    return _betaln(a.astype(dtype), b.astype(dtype))

@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 
 def as_float(x: ArrayLike) -> Float[Array, "..."]:
     x = jnp.asarray(x)
-    return x if jnp.issubdtype(x.dtype, jnp.floating) else x.astype(float)
+    return x if jnp.issubdtype(x.dtype, jnp.floating) else x * 1.0
 
 
 def is_double(x: Float[Array, "..."]) -> bool:

@@ -1,0 +1,111 @@
+"""Data as users hold it gives the fit of a clean array, or an error that names the cause."""
+
+import decimal
+
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import expfam_jax as ef
+from tests.checks import assert_close, assert_same_fit
+
+F = ef.families
+VALUES = [3, 1, 4, 100, 5, 9]
+CLEAN = np.array(VALUES, float)
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        VALUES,
+        tuple(VALUES),
+        *(CLEAN.astype(kind) for kind in ("i1", "u8", "f2", ">f8", np.longdouble, object)),
+        np.repeat(CLEAN, 2)[::2],
+        CLEAN[::-1],
+        np.frombuffer(CLEAN.tobytes()),
+        [decimal.Decimal(value) for value in VALUES],
+        *(pd.Series(VALUES, dtype=kind) for kind in ("Int64", "category", "float32[pyarrow]")),
+        pd.Index(VALUES),
+        pl.Series(VALUES, dtype=pl.UInt8),
+        pa.array(VALUES),
+        pa.chunked_array([VALUES[:2], VALUES[2:]]),
+    ],
+)
+def test_forms_of_one_sample(x):
+    assert_same_fit(ef.fit(F.normal(), x), ef.fit(F.normal(), CLEAN))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        [None, *VALUES],
+        np.array([np.nan, *VALUES]),
+        np.ma.masked_equal([-99, *VALUES], -99),
+        pd.Series([pd.NA, *VALUES], dtype="Int64"),
+        pd.Series([None, *VALUES], dtype="category"),
+        pl.Series([None, *VALUES]),
+    ],
+)
+def test_forms_of_a_missing_value(x):
+    with pytest.raises(ValueError, match=r"In row 0, x is nan, a missing value.*nan_policy='omit'"):
+        ef.fit(F.normal(), x)
+    assert_same_fit(ef.fit(F.normal(), x, nan_policy="omit"), ef.fit(F.normal(), CLEAN))
+
+
+@pytest.mark.parametrize("wrap", [list, lambda v: pd.Series(v, dtype="boolean"), pl.Series])
+def test_booleans(wrap):
+    x = wrap([True, False, None, True, True])
+    assert ef.fit(F.bernoulli(), x, nan_policy="omit").params["p"] == 0.75
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_each_column_of_a_frame_is_a_fit_or_part_of_an_observation(library, rng):
+    x = rng.normal(size=(30, 2))
+    frame = library.DataFrame({"b": x[:, 0], "a": x[:, 1]})
+    result = ef.fit(F.normal(), frame)
+    assert result.columns.tolist() == ["b", "a"]
+    assert_same_fit(result["a"], ef.fit(F.normal(), x[:, 1]))
+    assert isinstance(result.to_frame(), library.DataFrame)
+    assert_close(result.log_prob(frame[["a", "b"]]), result.log_prob(x.T))
+    assert_close(
+        ef.fit(F.multivariate_normal(), frame).params["covariance"], np.cov(x.T, bias=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("x", "error", "message"),
+    [
+        (["1", "2"], TypeError, "must hold real numbers"),
+        (np.array([1, "2"], object), TypeError, "it holds '2'"),
+        (pd.Series(["1", "2"], dtype="category"), TypeError, "it holds '1'"),
+        (pd.DataFrame({"x": [1.0], "city": ["Oslo"]}), TypeError, "column 'city'"),
+        (
+            pl.DataFrame({"x": [1.0], "day": pl.Series([1]).cast(pl.Date)}),
+            TypeError,
+            "column 'day'",
+        ),
+        (pl.LazyFrame({"x": [1.0]}), TypeError, "collected"),
+        (np.array([1, 2], "m8[s]"), TypeError, "must hold real numbers"),
+        ([1 + 2j], TypeError, "must hold real numbers"),
+        ({"a": 1}, TypeError, "must hold numbers"),
+        ([[1, 2], [3]], ValueError, "ragged.*groups="),
+        (3.0, ValueError, "must be shaped"),
+        ([], ValueError, "no rows"),
+        (jnp.array([2**24 + 1, 2**24 + 3]), ValueError, "float32 would round"),
+    ],
+)
+def test_refusals(x, error, message):
+    with pytest.raises(error, match=message):
+        ef.fit(F.normal(), x)
+
+
+def test_the_input_is_neither_changed_nor_kept(rng):
+    x = rng.normal(size=(3000, 40))
+    before = x.copy()
+    result = ef.fit(F.normal(), x)
+    np.testing.assert_array_equal(x, before)
+    x[:] = 0
+    assert_close(result.stderr["mean"], before.std(1) / np.sqrt(40))

@@ -1,0 +1,135 @@
+"""Every built-in family, with a member of it and that member in SciPy."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+import expfam_jax as ef
+
+F = ef.families
+
+
+class Entry(NamedTuple):
+    make: Callable[[], ef.Family]
+    params: dict
+    scipy: Callable  # named parameters -> a frozen distribution
+    outside: object  # an observation outside the support
+    degenerate: object = None  # an observation that, repeated, has no estimate
+
+    @property
+    def family(self):
+        return self.make()
+
+    def draw(self, rng, size):
+        return np.asarray(self.scipy(**self.params).rvs(size=size, random_state=rng), float)
+
+    def log_density(self, x, params=None):
+        frozen = self.scipy(**(params or self.params))
+        if self.family.name == "dirichlet":
+            return frozen.logpdf(x.T)
+        return frozen.logpmf(x) if hasattr(frozen, "logpmf") else frozen.logpdf(x)
+
+
+class RaggedMultinomial:
+    """Rows with totals of their own."""
+
+    def __init__(self, p):
+        self.p = p
+
+    def rvs(self, size, random_state):
+        return random_state.multinomial(random_state.integers(0, 9, size), self.p)
+
+    def logpmf(self, x):
+        return np.array([stats.multinomial.logpmf(row, int(row.sum()), self.p) for row in x])
+
+
+def categorical(p):
+    return stats.rv_discrete(values=(np.arange(len(p)), np.divide(p, np.sum(p))))
+
+
+SHARES = {"p": [0.2, 0.5, 0.3]}
+
+REGISTRY = {
+    "normal": Entry(
+        F.normal,
+        {"mean": 3.0, "variance": 2.5},
+        lambda mean, variance: stats.norm(mean, variance**0.5),
+        np.inf,
+        0.7,
+    ),
+    "normal_known_variance": Entry(
+        lambda: F.normal(variance=4), {"mean": -3.0}, lambda mean: stats.norm(mean, 2), np.inf
+    ),
+    "multivariate_normal": Entry(
+        F.multivariate_normal,
+        {"mean": [1.0, -2.0], "covariance": [[2.0, 0.9], [0.9, 1.0]]},
+        lambda mean, covariance: stats.multivariate_normal(mean, covariance),
+        [0, np.inf],
+        [0.7, 0.1],
+    ),
+    "log_normal": Entry(
+        F.log_normal,
+        {"mean": 1.5, "variance": 0.4},
+        lambda mean, variance: stats.lognorm(variance**0.5, scale=np.exp(mean)),
+        0,
+        0.7,
+    ),
+    "exponential": Entry(
+        F.exponential, {"rate": 0.3}, lambda rate: stats.expon(scale=1 / rate), -1, 0
+    ),
+    "gamma": Entry(
+        F.gamma,
+        {"shape": 2.5, "rate": 0.3},
+        lambda shape, rate: stats.gamma(shape, scale=1 / rate),
+        0,
+        0.7,
+    ),
+    "inverse_gaussian": Entry(
+        F.inverse_gaussian,
+        {"mean": 2.0, "shape": 7.0},
+        lambda mean, shape: stats.invgauss(mean / shape, scale=shape),
+        -2,
+        0.7,
+    ),
+    "beta": Entry(F.beta, {"a": 1.5, "b": 12.0}, stats.beta, 1, 0.7),
+    "dirichlet": Entry(
+        F.dirichlet,
+        {"alpha": [0.8, 2.0, 5.0, 1.0, 3.0]},
+        stats.dirichlet,
+        [0.3] * 5,
+        [0.1, 0.2, 0.3, 0.3, 0.1],
+    ),
+    "von_mises": Entry(
+        F.von_mises,
+        {"loc": 2.5, "concentration": 3.0},
+        lambda loc, concentration: stats.vonmises(concentration, loc),
+        np.inf,
+        0.7,
+    ),
+    "bernoulli": Entry(F.bernoulli, {"p": 0.3}, stats.bernoulli, 0.5, 1),
+    "binomial": Entry(lambda: F.binomial(12), {"p": 0.3}, lambda p: stats.binom(12, p), 13, 12),
+    "categorical": Entry(lambda: F.categorical(3), SHARES, categorical, 3, 1),
+    "categorical_wide": Entry(lambda: F.categorical(10), {"p": [0.1] * 10}, categorical, -1, 9),
+    "multinomial": Entry(
+        lambda: F.multinomial(3, trials=7),
+        SHARES,
+        lambda p: stats.multinomial(7, p),
+        [1, 2, 3],
+        [3, 4, 0],
+    ),
+    "multinomial_ragged": Entry(
+        lambda: F.multinomial(3), SHARES, RaggedMultinomial, [1, -1, 3], [0, 2, 1]
+    ),
+    "poisson": Entry(F.poisson, {"rate": 14.0}, lambda rate: stats.poisson(rate), 2.5, 0),
+    "geometric": Entry(F.geometric, {"p": 0.3}, stats.geom, 0, 1),
+    "log_series": Entry(F.log_series, {"p": 0.8}, stats.logser, 0, 1),
+    "negative_binomial": Entry(
+        lambda: F.negative_binomial(size=2.5),
+        {"mean": 6.0},
+        lambda mean: stats.nbinom(2.5, 2.5 / (2.5 + mean)),
+        -1,
+        0,
+    ),
+}
