@@ -37,9 +37,12 @@ class Batched(NamedTuple):
     def spread(self, mode: Mode, batch: tuple[int, ...]) -> PyTree:
         """The tree with every leaf broadcast to lead with `batch`."""
         leaves, structure = jax.tree.flatten(self.tree)
-        return structure.unflatten(
-            mode.xp.broadcast_to(leaf, batch + leaf.shape[leaf.ndim - rank :])
-            for leaf, rank in zip(leaves, self.ranks, strict=True)
+        return jax.tree.unflatten(
+            structure,
+            (
+                mode.xp.broadcast_to(leaf, batch + leaf.shape[leaf.ndim - rank :])
+                for leaf, rank in zip(leaves, self.ranks, strict=True)
+            ),
         )
 
 
@@ -134,7 +137,7 @@ def _vectorised(
     leaves, structure = jax.tree.flatten(trees)
 
     def on_one(*leaves: jax.Array) -> PyTree:
-        family, *rest = structure.unflatten(leaves)
+        family, *rest = jax.tree.unflatten(structure, leaves)
         return function(family.definition, *static, *rest)
 
     # What does not vary along an axis is not mapped over it: A is computed once per η, not per x.
@@ -160,7 +163,7 @@ def apply(
     *arguments: Batched,
     static: tuple[Hashable, ...] = (),
 ) -> PyTree:
-    """`function(definition, *static, *arguments)` over the broadcast batch, in the mode's arrays."""
+    """`function(definition, *static, *arguments)` over the broadcast batch."""
     everything = (Batched.scalars(mode.floats(family)), *arguments)
     batch_shape(*(shape for argument in everything for shape in argument.shapes()))
     ranks = tuple(rank for argument in everything for rank in argument.ranks)

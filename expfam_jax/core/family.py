@@ -121,7 +121,9 @@ class Family:
         return _unpickle, (cloudpickle.dumps(self.tree_flatten()),)
 
     def __repr__(self) -> str:
-        static = dict(self._source.static) if isinstance(self._source, Recipe) else {}
+        static: dict[str, Any] = (
+            dict(self._source.static) if isinstance(self._source, Recipe) else {}
+        )
         shown = (
             f"{name}={value}" if np.size(value) == 1 else f"{name}=array{np.shape(value)}"
             for name, value in (static | self.fixed).items()
@@ -188,7 +190,7 @@ class Family:
         return self.cumulant(eta, 2)
 
     def cumulant(self, eta: PyTree, order: int) -> Float[Array, "..."]:
-        """The cumulants of T: A's derivative of this order, with `order` trailing axes of size d."""
+        """A's derivative of this order, with `order` trailing axes of size d."""
         if operator.index(order) < 1:
             raise ValueError(f"order must be at least 1, not {order}.")
         return self._at(calculus.cumulant, eta, static=(int(order),))

@@ -40,7 +40,7 @@ class Problem(NamedTuple):
     frame: Frame
     low: Float[Array, "fits *event"]
     high: Float[Array, "fits *event"]
-    count: Float[Array, " fits"]  # not positive where the data are bad
+    mass: Float[Array, " fits"]  # the number of rows; not positive where the data are bad
 
 
 class Solution(NamedTuple):
@@ -166,8 +166,8 @@ def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: Arra
         # A runaway looks the same as data that are all but constant, unless it got so near its
         # bound that a single other row would have shown. Otherwise only the data's range can tell.
         constant = jax.vmap(jnp.any)(problem.low == problem.high)
-        no_mle = run.runaway & (constant | run.bounded & (problem.count * run.decrement**2 < 0.1))
-        limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.count))
+        no_mle = run.runaway & (constant | run.bounded & (problem.mass * run.decrement**2 < 0.1))
+        limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.mass))
         eta, drift = select(no_mle, tuple(limits), (eta, drift))
         value = jnp.where(no_mle & ~run.bounded, -jnp.inf, value)
         started = jnp.isfinite(run.decrement)
@@ -210,7 +210,7 @@ def solve(problem: Problem, tol: Float[ArrayLike, ""], max_iter: Int[ArrayLike, 
     problem = lax.stop_gradient(problem)
     family, target, frame, low, high, count = problem
     definition, usable = family.definition, count > 0
-    tolerance = tol * lax.rsqrt(jnp.maximum(count, _LEAST_COUNT))
+    tolerance = lax.rsqrt(jnp.maximum(count, _LEAST_COUNT)) * tol
     on_edge = jnp.zeros_like(usable)
     if definition.boundary:
         on_edge = each(lambda d, *data: d.boundary.reached(*data), family, target, low, high)

@@ -110,7 +110,7 @@ class Labels(NamedTuple):
 
     def axes(self, ndim: int) -> list[Axis | None]:
         known = [axis for axis in (self.columns, self.groups) if axis is not None]
-        return [None] * (ndim - len(known)) + known  # type: ignore[return-value]
+        return [None] * (ndim - len(known)) + known
 
     def name(self, index: tuple[int, ...]) -> str:
         pairs = zip(self.axes(len(index)), index, strict=True)

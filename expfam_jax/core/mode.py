@@ -1,5 +1,6 @@
 """What comes in goes out: NumPy in float64, or JAX arrays as the caller has them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
@@ -13,10 +14,10 @@ from jaxtyping import PyTree
 with jax.ensure_compile_time_eval():
     _NO_TRACE = get_opaque_trace_state()
 
+_MIXED_PRECISION = re.compile(r"^Cannot lower jaxpr|same dtypes, got float\d+, float\d+")
 _SHARED_CONSTANT = (
-    "JAX could not compile the family's functions. This happens when one closes over a NumPy "
-    "array and is used in both float32 and float64: write jnp.asarray(constant, eta.dtype) "
-    "inside the function."
+    "The family's functions mix float32 and float64. This happens when one closes over a NumPy "
+    "array and is used in both precisions: write jnp.asarray(constant, eta.dtype) inside it."
 )
 
 
@@ -85,7 +86,7 @@ def enter(*arguments: PyTree) -> Iterator[Mode]:
     try:
         with jax.enable_x64(True) if mode.numpy else nullcontext():
             yield mode
-    except ValueError as error:
-        if str(error).startswith("Cannot lower jaxpr"):
+    except (TypeError, ValueError) as error:
+        if _MIXED_PRECISION.search(str(error)):
             raise ValueError(_SHARED_CONSTANT) from error
         raise

@@ -28,6 +28,7 @@ _PATIENCE = 30  # trials in a row without progress, enough to shrink a step by 4
 _STREAK = 4  # moves with fading curvature that show a runaway, once it has ended in rounding
 _LONG_STREAK = 40  # the same, for a run that was cut off
 _PROBE = 4.0  # the length of the closing probe, in tolerances
+_LONGEST_PROBE = 0.05  # over a longer one, a skewed family's gradient is not linear
 
 
 class Expansion(NamedTuple):
@@ -194,7 +195,8 @@ def minimize(
         fading = (state.fading + fades) * (fades | ~moved)
         # A curvature that rose says what share of the way to a pole was covered: aim for 0.8.
         growth = jnp.where(moved, 0.8 / jnp.maximum(1 - lax.rsqrt(ratio), 0.2), 0.25)
-        progress = (decrement < 0.9 * state.least_decrement) | (moved & (decrement > 0.25))
+        length = share * old.decrement
+        progress = (decrement < 0.9 * state.least_decrement) | (moved & (length > 0.1))
         idle, n_iter = jnp.where(progress, 0, state.idle + 1), state.n_iter + state.active
         polished = (decrement <= jnp.maximum(polish * target, noise)) | ~progress
         drowned = (noise > target) & (decrement <= 30 * noise)
@@ -202,7 +204,7 @@ def minimize(
         return _State(
             current=current,
             active=state.active & ~stop & (idle <= _PATIENCE) & (n_iter < max_iter),
-            radius=jnp.where(first, state.radius, share * old.decrement * growth),
+            radius=jnp.where(first, state.radius, length * growth),
             tolerance=target,
             least_decrement=jnp.minimum(state.least_decrement, decrement),
             n_iter=n_iter,
@@ -222,7 +224,8 @@ def minimize(
     last, cut_off = state.current, state.n_iter >= max_iter
     inverted = inverse(last.at.hessian, free)
     rounding = _rounding(last.point, last.at.hessian, gradient_size)
-    resolved = _probe(objective, last, inverted, free, rounding, _PROBE * state.tolerance)
+    length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
+    resolved = _probe(objective, last, inverted, free, rounding, length)
     resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
     converged = resolved & (last.decrement <= state.tolerance)
     # The probe has vouched for the quadratic model, so its last step needs no evaluation.

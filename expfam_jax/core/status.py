@@ -34,8 +34,8 @@ _ADVICE = {
         "The likelihood has no maximum, as when all rows are equal or an outcome never occurs. "
         "The numbers are limits. Add data, or pass prior=."
     ),
-    Status.NOT_IDENTIFIED: "The design is not of full rank. Drop the columns whose estimate is NaN.",
-    Status.DEGENERATE: "Every restart drove the likelihood to +inf. Pass prior=, or fit fewer parts.",
+    Status.NOT_IDENTIFIED: "The design is not of full rank. Drop the columns that got NaN.",
+    Status.DEGENERATE: "Every restart drove the likelihood to +inf. Pass prior=, or lower k.",
     Status.IMPRECISE: (
         "Rounding would show in the estimate, so it is NaN. Use float64, centre and rescale the "
         "data, or raise tol= to accept fewer digits."

@@ -129,7 +129,7 @@ def _by_tiles(
 
 
 def _whole(mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree, parts: int) -> PyTree:
-    """The results, shaped (lanes, parts), for each lane cut into equal parts. This needs no mask."""
+    """The results, shaped (lanes, parts), of each lane cut into equal parts, with no mask."""
     lanes, length = jax.tree.leaves(rows)[0].shape[:2]
     fits = (
         jax.tree.map(lambda a: a[:, 0].repeat(parts), per_run),

@@ -53,7 +53,10 @@ def geometric() -> Family:
 
 @family_factory(size=support.interval(0))
 def negative_binomial(size: ArrayLike) -> Family:
-    """Parameter `mean`, with variance mean + mean² / size. T = x and η = log(mean / (mean + size))."""
+    """Parameter `mean`, with variance mean + mean² / size.
+
+    T = x and η = log(mean / (mean + size)).
+    """
     r: Any = size
 
     def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:

@@ -12,7 +12,6 @@ from expfam_jax.core.family import Family
 from expfam_jax.numerics.special import gammaln
 from expfam_jax.numerics.special.series import polynomial
 
-
 # A least-squares fit of (exact shape) / (rough shape), as a polynomial in 1 / (1 + rough shape).
 _CORRECTION = (
     *(1.0, 0.0, 0.02812, 0.015225, 0.111026, -0.634697),

@@ -1,7 +1,7 @@
 """The inverse Gaussian (Wald) distribution."""
 
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from expfam_jax.core import support
 from expfam_jax.core.centring import Centring, Params
@@ -16,6 +16,11 @@ def _params(eta: tuple[Array, Array]) -> Params:
     return {"mean": jnp.sqrt(-eta[1]) / jnp.sqrt(-eta[0]), "shape": -2 * eta[1]}
 
 
+def _draw(key: PRNGKeyArray, eta: tuple[Array, Array], shape: tuple[int, ...]) -> Array:
+    params = _params(eta)
+    return draws.inverse_gaussian(key, params["mean"], params["shape"], shape)
+
+
 @family_factory()
 def inverse_gaussian() -> Family:
     """Parameters `mean` and `shape`, with T = (x, 1/x). The variance is mean³ / shape."""
@@ -24,7 +29,7 @@ def inverse_gaussian() -> Family:
         statistic=lambda x: (x, 1 / x),
         log_base_measure=lambda x: -1.5 * jnp.log(x) - HALF_LOG_2PI,
         support=support.interval(0),
-        sampler=lambda key, eta, shape: draws.inverse_gaussian(key, *_params(eta).values(), shape),  # type: ignore[call-arg]
+        sampler=_draw,
         to_params=_params,
         to_natural=lambda mean, shape: (-shape / mean / mean / 2, -shape / 2),
         ranges={"mean": "positive", "shape": "positive"},

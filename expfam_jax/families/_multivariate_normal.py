@@ -72,7 +72,8 @@ def _moved(t: _Pair, shift: Float[Array, " k"], scale: Float[Array, " k"]) -> _P
 
 
 def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
-    return random.multivariate_normal(key, *_params(eta).values(), shape, eta[0].dtype)
+    mean, covariance = _params(eta).values()
+    return random.multivariate_normal(key, mean, covariance, shape, mean.dtype)
 
 
 @family_factory()

@@ -23,7 +23,13 @@ from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.mle.moments import Moments, restate
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
-from expfam_jax.mle.summary import Summary, require_family, require_same_family, summarize_sample
+from expfam_jax.mle.summary import (
+    Summary,
+    require_family,
+    require_same_family,
+    summarize_sample,
+    with_fixed_numbers_of,
+)
 from expfam_jax.mle.uncertainty import Fitted
 
 
@@ -34,7 +40,8 @@ def _pose(definition: Definition, moments: Moments, prior: Prior | None) -> tupl
     if prior is None:
         return moments.statistic, frame, moments.low, moments.high, mass
     imagined, _ = restate(definition, prior.statistic, mass, frame.inverse())
-    count = jnp.where(jnp.isfinite(prior.count) & (prior.count >= 0), prior.count, jnp.nan)
+    count = jnp.asarray(prior.count)
+    count = jnp.where(jnp.isfinite(count) & (count >= 0), count, jnp.nan)
     total = mass + count
     target = jax.tree.map(
         lambda t, s: mass / total * t + count / total * s, moments.statistic, imagined
@@ -73,7 +80,7 @@ def _fit_block(
         eta=s.eta,
         log_likelihood=log_likelihood,
         n=None,  # type: ignore[arg-type]  # the summary's array is put here, which saves a copy
-        mass=problem.count,
+        mass=problem.mass,
         frame=problem.frame,
         local=s.local,
         drift=None if family.definition.limits_are_spikes else s.drift,
@@ -89,12 +96,10 @@ def _read_prior(mode: Mode, summary: Summary, prior: Any) -> Batched:
     )
     count = intake.floats(mode, prior.count, "The prior's count")
     checked = Prior(mean.tree, count)
-    if not mode.traced:
-        if (
-            not all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checked))
-            or (count < 0).any()
-        ):
-            raise ValueError("A prior needs a finite statistic, and a finite count of at least 0.")
+    if not mode.traced and not (
+        np.all(count >= 0) and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checked))
+    ):
+        raise ValueError("A prior needs a finite statistic, and a finite count of at least 0.")
     return Batched(checked, (*mean.ranks, 0))
 
 
@@ -186,7 +191,7 @@ def fit(
                 )
             require_same_family(mode, family, x)
             x = mode.floats(x)
-            fixed = jax.tree.structure(family).unflatten(jax.tree.leaves(x.family))
+            fixed = with_fixed_numbers_of(x, family)
             summary = Summary(fixed, x._moments, x._labels)
         else:
             sample = read_sample(mode, family, x, weights, groups, nan_policy, data)

@@ -85,8 +85,9 @@ def _mean_statistic(
         return parts
 
     parts, structure = jax.tree.flatten(jax.vmap(statistic)(x))
-    return structure.unflatten(
-        known_mean if same else _mean(part, share) for part, same in zip(parts, is_x, strict=True)
+    pairs = zip(parts, is_x, strict=True)
+    return jax.tree.unflatten(
+        structure, [known_mean if same else _mean(t, share) for t, same in pairs]
     )
 
 

@@ -1,6 +1,7 @@
 """The result of `fit`."""
 
 import dataclasses
+import functools
 import math
 import operator
 import statistics
@@ -85,7 +86,8 @@ class FitResult:
     def df(self) -> Int[Array, "*batch"]:
         """The number of free parameters: the rank of the statistic."""
         ndim, masks = self.status.ndim, jax.tree.leaves(self._fit.free)
-        return sum(mask.sum(tuple(range(ndim, mask.ndim)), dtype=np.int32) for mask in masks)
+        counts = (mask.sum(tuple(range(ndim, mask.ndim)), dtype=np.int32) for mask in masks)
+        return functools.reduce(operator.add, counts)
 
     @property
     def aic(self) -> Float[Array, "*batch"]:
@@ -220,7 +222,7 @@ class FitResult:
     __iter__ = None  # a label need not be an integer, so indexing must not imply iteration
 
     def to_frame(self, library: str | None = None) -> Any:
-        """One row per fit, as a frame of the library that came in (else pandas), or of `library`."""
+        """One row per fit, in a frame of `library`: by default the one that came in, or pandas."""
         return tables.to_frame(self._table(), library or self._labels.library)
 
     def _table(self) -> dict[str, np.ndarray]:

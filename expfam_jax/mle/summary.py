@@ -66,7 +66,7 @@ def _statistic_code(family: Family, event: tuple[int, ...]) -> tuple[str, list[A
 def require_same_family(mode: Mode, family: Family, summary: Summary, numbers: bool = True) -> None:
     """Raise unless `summary` was made by `family`, or by its copy in another process."""
     other, event = summary.family, summary._event
-    same = jax.tree.structure(family) == jax.tree.structure(other) or (
+    same = family.tree_flatten()[1] == other.tree_flatten()[1] or (
         (family.name, list(family.fixed), family.event_ndim)
         == (other.name, list(other.fixed), other.event_ndim)
         and _statistic_code(family, event) == _statistic_code(other, event)
@@ -76,6 +76,11 @@ def require_same_family(mode: Mode, family: Family, summary: Summary, numbers: b
         same = all((a == b).all() for a, b in pairs)
     if not same:
         raise ValueError(f"The summary is of another family: {other!r}, not {family!r}.")
+
+
+def with_fixed_numbers_of(summary: Summary, family: Family) -> Family:
+    """`family`'s own functions, which are already compiled, on the summary's batch."""
+    return jax.tree.unflatten(jax.tree.structure(family), jax.tree.leaves(summary.family))
 
 
 def _merge(mode: Mode, a: Summary, b: Summary) -> Summary:
@@ -90,7 +95,7 @@ def _merge(mode: Mode, a: Summary, b: Summary) -> Summary:
             f"Cannot merge {a!r} and {b!r}: their batches, observations, columns or groups differ."
         )
     require_same_family(mode, a.family, b, numbers=groups is None)
-    b_family = jax.tree.structure(a.family).unflatten(jax.tree.leaves(b.family))
+    b_family = with_fixed_numbers_of(b, a.family)
     sides = (
         reshape_batch(
             (family, s._moments), s.n.ndim, (math.prod(lanes), 1 if g is None else len(g))

@@ -1,5 +1,6 @@
 """What is computed from a finished fit: standard errors, intervals and densities, one fit each."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -148,13 +149,9 @@ def intervals(
 ) -> Params:
     """Wald intervals: if `in_range`, on the log or logit scale for a parameter with a range."""
     kinds = dict(definition.ranges) if in_range else {}
+    halves = jax.tree.map(lambda error: z * error, errors)
     return OrderedDict(
-        (
-            name,
-            jax.tree.map(
-                lambda v, e, k=kinds.get(name): _interval(k, v, z * e), value, errors[name]
-            ),
-        )
+        (name, jax.tree.map(functools.partial(_interval, kinds.get(name)), value, halves[name]))
         for name, value in params.items()
     )
 

@@ -67,7 +67,7 @@ def test_a_users_normal_far_from_zero_is_imprecise_not_wrong(rng):
 
 
 def test_tol_accepts_fewer_digits(rng):
-    x = 3e6 + rng.normal(size=40)
+    x = 1e6 + rng.normal(size=40)
     assert ef.fit(CASES["normal"].family, x).status == ef.Status.IMPRECISE
     assert -0.5 / ef.fit(CASES["normal"].family, x, tol=0.2).eta[1] == pytest.approx(
         x.var(), rel=0.02

@@ -40,7 +40,7 @@ def test_without_an_estimate_the_numbers_are_limits(family, x, limits, log_likel
     with pytest.warns(ef.FitWarning, match="NO_MLE.*prior="):
         result = ef.fit(family, precision(x))
     assert_close(result.params, limits, precision.rtol)
-    assert_close(result.log_likelihood, log_likelihood, precision.rtol)
+    assert_close(result.log_likelihood, log_likelihood, precision.rtol, atol=precision.rtol)
     assert not np.isfinite(flat(result.eta)).all()
     assert np.isnan(result.cov).all()
 

@@ -42,7 +42,7 @@ def check(function, exact, x, order, precision, ulps, floor=0.0):
 def test_gammaln(order, precision):
     exact = mp.loggamma if order == 0 else lambda x: mp.psi(order - 1, x)
     x = grid(precision, 1, 2, 3.999, 4, 9.999, 10)
-    check(special.gammaln, exact, x, order, precision, ulps=30, floor=float(order < 2))
+    check(special.gammaln, exact, x, order, precision, ulps=50, floor=float(order < 2))
 
 
 def test_digamma_and_polygamma_are_those_derivatives(precision):

@@ -56,7 +56,7 @@ def _polygamma(order: int, x: Float[Array, "*b"]) -> Float[Array, "*b"]:
         skipped = (2 * x + (_shift(x) - 1)) * sum(1 / pair for pair in _pairs(x))
     else:
         leading = math.factorial(order - 1) * inverse**order
-        skipped = sum(1 / (x + k) ** (order + 1) for k in range(_shift(x)))
+        skipped = jnp.asarray(sum(1 / (x + k) ** (order + 1) for k in range(_shift(x))))
     size = math.factorial(order) * (inverse ** (order + 1) / 2 + jnp.where(small, skipped, 0))
     size += leading + _stirling_tail(order + 1, inverse)
     # Without the barrier XLA recomputes all this for each entry of a Hessian that uses it.

@@ -1,4 +1,4 @@
-"""What the special functions share: a float argument, and polynomials that differentiate cheaply."""
+"""What the special functions share: a float argument, and cheap polynomials."""
 
 from functools import partial
 
