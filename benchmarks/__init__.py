@@ -1,0 +1,1 @@
+"""Timings beside the peers. Run them with `benchmarks/run`."""

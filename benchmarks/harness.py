@@ -1,0 +1,57 @@
+"""Checking that two sides of a job agree, and timing them in turn."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+_ROUNDS = 5
+_ROUND_SECONDS = 0.4  # each side repeats for about this long in a round
+
+
+class Contest(NamedTuple):
+    """Both sides return the same array of estimates first; anything after it is only waited for."""
+
+    ours: Callable[[], tuple[Any, ...]]
+    peer: Callable[[], tuple[Any, ...]]
+    offset: float = 0  # added before comparing: a relative error in η = shape − 1 means little
+    rtol: float = 1e-6
+
+
+class Job(NamedTuple):
+    name: str
+    peer: str
+    floor: float | None  # the least ratio that the project accepts
+    prepare: Callable[[], Contest]
+    needs: str = "scipy"  # the job is skipped where this module is not installed
+
+
+class Timing(NamedTuple):
+    job: Job
+    ours: float
+    peer: float
+    difference: float
+
+    @property
+    def ratio(self) -> float:
+        return self.peer / self.ours
+
+
+def _seconds(call: Callable[[], Any]) -> list[float]:
+    times: list[float] = []
+    while sum(times) < _ROUND_SECONDS:
+        start = time.perf_counter()
+        jax.block_until_ready(call())
+        times.append(time.perf_counter() - start)
+    return times
+
+
+def measure(job: Job) -> Timing:
+    """The best warm time of each side. They alternate, so a busy spell slows both."""
+    contest = job.prepare()
+    ours, theirs = (np.asarray(side()[0]) + contest.offset for side in (contest.ours, contest.peer))
+    np.testing.assert_allclose(ours, theirs, rtol=contest.rtol, err_msg=job.name)
+    rounds = [(min(_seconds(contest.ours)), min(_seconds(contest.peer))) for _ in range(_ROUNDS)]
+    return Timing(job, *np.min(rounds, axis=0), np.nanmax(np.abs(ours / theirs - 1)))

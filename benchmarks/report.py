@@ -1,0 +1,68 @@
+"""The table and the chart."""
+
+import os
+import platform
+from importlib import metadata
+from pathlib import Path
+
+import jax
+from matplotlib.figure import Figure
+
+from benchmarks.harness import Timing
+
+
+def _machine() -> str:
+    cpuinfo = Path("/proc/cpuinfo")
+    lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
+    names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
+    installed = {package.name: package.version for package in metadata.distributions()}
+    versions = ", ".join(
+        f"{name} {installed[name]}" for name in ("jax", "efax", "scipy") if name in installed
+    )
+    return (
+        f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, "
+        f"{jax.default_backend()} back end. Python {platform.python_version()}, {versions}."
+    )
+
+
+def row(timing: Timing) -> str:
+    job, ratio = timing.job, timing.ratio
+    floor = "" if job.floor is None else f"{job.floor:g}×{'' if ratio >= job.floor else ' missed'}"
+    times = (f"{float(f'{seconds * 1e3:.3g}'):,g}" for seconds in (timing.ours, timing.peer))
+    cells = (job.name, job.peer, *times, f"{ratio:.3g}×", floor, f"{timing.difference:.0e}")
+    return f"| {' | '.join(cells)} |"
+
+
+def table(timings: list[Timing], notes: list[str]) -> str:
+    return "\n".join(
+        [
+            "# Benchmark results\n",
+            f"Written by `benchmarks/run`; [the method](../docs/speed.md). {_machine()}\n",
+            "| job | peer | ours (ms) | peer (ms) | ratio | floor | largest relative difference |",
+            "|---|---|--:|--:|--:|--:|--:|",
+            *map(row, timings),
+            "",
+            *(f"- {note}" for note in notes),
+            "\n![The ratios of the table](results.png)\n",
+        ]
+    )
+
+
+def chart(timings: list[Timing], path: Path) -> None:
+    figure = Figure(figsize=(9, 1.2 + 0.4 * len(timings)), layout="constrained")
+    axes = figure.subplots()
+    names = [f"{timing.job.name} (vs {timing.job.peer})" for timing in timings]
+    ratios = [timing.ratio for timing in timings]
+    colours = ["#3b75af" if ratio >= 1 else "#c44e52" for ratio in ratios]
+    bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
+    axes.bar_label(bars, [f"{ratio:.3g}×" for ratio in ratios], padding=4)
+    floors = [(t.job.floor, k) for k, t in enumerate(timings) if t.job.floor]
+    axes.scatter(*zip(*floors, strict=True), marker="|", s=400, color="black", label="floor")
+    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.set(
+        xscale="log", xlim=(min(1, *ratios) / 3, max(ratios) * 3), xlabel="the peer's time / ours"
+    )
+    axes.invert_yaxis()
+    axes.legend(loc="lower right", markerscale=0.5)
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
