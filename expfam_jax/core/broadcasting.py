@@ -1,6 +1,7 @@
 """Applying a function of one parameter and one observation to batches of them, as NumPy would."""
 
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from expfam_jax.core import intake
 from expfam_jax.core.definition import Defined, Definition, Layout
 from expfam_jax.core.mode import Mode
 
+_HELD_AT_ONCE = 2**22  # numbers: a larger job is cut along its longest axis
 _WIDEST_EVENT = 512  # the search for an observation's size, where η alone is given, ends here
 
 
@@ -127,6 +129,19 @@ def observations(mode: Mode, definition: Definition, x: Any) -> tuple[Batched, t
     return Batched(x, (ndim,)), x.shape[x.ndim - ndim :]
 
 
+def _in_blocks(function: Callable[..., PyTree], in_axes: Any, block: int) -> Callable[..., PyTree]:
+    """`vmap`, a block at a time."""
+
+    def mapped(*leaves: jax.Array) -> PyTree:
+        def on_one(parts: list[jax.Array | None]) -> PyTree:
+            return function(*(a if b is None else b for a, b in zip(leaves, parts, strict=True)))
+
+        varying = [None if axis is None else a for a, axis in zip(leaves, in_axes, strict=True)]
+        return jax.lax.map(on_one, varying, batch_size=block)
+
+    return mapped
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
 def _vectorised(
     function: Callable[..., PyTree],
@@ -144,10 +159,15 @@ def _vectorised(
     shapes = [leaf.shape[: leaf.ndim - rank] for leaf, rank in zip(leaves, ranks, strict=True)]
     batch = np.broadcast_shapes(*shapes)
     shapes = [(1,) * (len(batch) - len(shape)) + shape for shape in shapes]
+    cores = (math.prod(a.shape[a.ndim - r :]) for a, r in zip(leaves, ranks, strict=True))
+    cost = math.prod(batch) * max(cores)
     mapped: Callable[..., PyTree] = on_one
     for axis in reversed(range(len(batch))):
         in_axes = [None if shape[axis] == 1 else 0 for shape in shapes]
-        mapped = jax.vmap(mapped, in_axes, axis_size=batch[axis])
+        if axis == np.argmax(batch) and batch[axis] > 1 and cost > _HELD_AT_ONCE:
+            mapped = _in_blocks(mapped, in_axes, max(1, batch[axis] * _HELD_AT_ONCE // cost))
+        else:
+            mapped = jax.vmap(mapped, in_axes, axis_size=batch[axis])
     squeezed = (
         leaf.reshape(tuple(n for n in shape if n != 1) + leaf.shape[leaf.ndim - rank :])
         for leaf, shape, rank in zip(leaves, shapes, ranks, strict=True)

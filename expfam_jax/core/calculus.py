@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from expfam_jax.core.centring import Frame, frame_of
+from expfam_jax.core.centring import Frame, Params, frame_of
 from expfam_jax.core.definition import MAX_DENSE, Definition, Layout, inner, ravel
 from expfam_jax.core.gradients import nan_unless
 
@@ -13,7 +13,7 @@ def _frame_around(definition: Definition, eta: PyTree) -> Frame:
     """A frame in which the distribution lies near the origin or near 1."""
     centring = definition.centring
     assert centring is not None
-    location = jax.lax.stop_gradient(centring.location(definition.params(eta)))
+    location = centring.location(definition.params(eta))
     kind = "scale" if centring.kind == "scale" else "shift"
     return frame_of(centring._replace(kind=kind), location, location, location)  # type: ignore[arg-type]
 
@@ -25,6 +25,10 @@ def _into(definition: Definition, frame: Frame, eta: PyTree) -> PyTree:
 def _is_shifted(definition: Definition) -> bool:
     """Whether ⟨η, T⟩ and A can both be huge, so that their difference needs a frame."""
     return definition.centring is not None and definition.closed_form is not None
+
+
+def natural(definition: Definition, params: Params) -> tuple[PyTree, Bool[Array, ""]]:
+    return definition.natural(params), definition.in_range(params)
 
 
 def mean(definition: Definition, eta: PyTree) -> PyTree:

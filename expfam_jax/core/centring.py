@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 Params = dict[str, Array]
@@ -55,6 +56,7 @@ def frame_of(
     high: Float[Array, "*event"],
 ) -> Frame:
     """The frame of data with this mean and range. It is a function of these to the last bit."""
+    centre, low, high = lax.stop_gradient((centre, low, high))  # the fit does not depend on it
     zero, one = jnp.zeros_like(centre), jnp.ones_like(centre)
     if centring is None:
         return Frame(zero, one)

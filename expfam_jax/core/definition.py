@@ -20,6 +20,7 @@ from expfam_jax.numerics.linalg import Matrix, Vector
 MAX_DENSE = 2048  # parameters: past this, a dense Hessian and its temporaries outgrow a gigabyte
 
 ParameterRange = Literal["positive", "probability", "covariance"]
+_Limit = Callable[[PyTree], dict[str, Any]]
 
 
 class Layout(NamedTuple):
@@ -97,22 +98,23 @@ class Boundary(NamedTuple):
 
     Attributes:
         reached: `(mean T, low, high)` to whether the data lie there. `low` and `high` are the
-            range of x, and are +inf and −inf where a prior makes it meaningless.
-        limit: mean T to the limits of the named parameters; by default the closed form.
+            range of x. They are +inf and −inf where the mean of T alone must decide, and NaN
+            where a proper prior rules the boundary out.
+        limit: the same to the limits of the named parameters; by default the closed form.
     """
 
     reached: Callable[[PyTree, Array, Array], Bool[Array, ""]]
-    limit: Callable[[PyTree], dict[str, Any]] | None = None
+    limit: Callable[[PyTree, Array, Array], dict[str, Any]] | None = None
 
     @classmethod
-    def constant_data(cls, limit: Callable[[PyTree], dict[str, Any]] | None = None) -> "Boundary":
-        """There is no estimate when all rows are equal."""
-        return cls(lambda t, low, high: (low == high).all(), limit)
+    def constant_data(cls, limit: _Limit | None = None) -> "Boundary":
+        """There is no estimate when all rows are equal. `limit` takes the mean of T alone."""
+        return cls(lambda t, low, high: (low == high).all(), limit and (lambda t, *_: limit(t)))
 
     @classmethod
-    def least(cls, x: float, limit: Callable[[PyTree], dict[str, Any]] | None = None) -> "Boundary":
+    def least(cls, x: float, limit: _Limit | None = None) -> "Boundary":
         """For T(x) = x: there is no estimate when all rows have the support's least value."""
-        return cls(lambda t, low, high: (t == x) & (high <= x), limit)
+        return cls(lambda t, low, high: (t == x) & (high <= x), limit and (lambda t, *_: limit(t)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,6 +138,7 @@ class Definition:
     closed_form: Callable[[PyTree], Params] | None = None
     boundary: Boundary | None = None
     centring: Centring | None = None
+    log_density: Callable[[PyTree, Float[Array, "*event"]], Float[Array, ""]] | None = None
     weighted_sum: Callable[[Float[Array, "n *event"], Float[Array, " n"]], PyTree] | None = None
 
     def __post_init__(self) -> None:
@@ -146,6 +149,8 @@ class Definition:
         named = self.to_params and self.to_natural
         if (self.closed_form or self.centring or self.boundary) and not named:
             raise ValueError("closed_form, boundary and centring need to_params and to_natural.")
+        if self.log_density and (self.centring or not self.closed_form):
+            raise ValueError("log_density needs a closed_form, and cannot go with centring.")
         if self.boundary and not (self.boundary.limit or self.closed_form):
             raise ValueError("A boundary needs a limit, unless the family has a closed_form.")
 
@@ -203,6 +208,14 @@ class Definition:
             raise TypeError("This family has to_params but no to_natural to undo it.")
         return _cast(self.to_natural(**params), params) if self.to_natural else params["eta"]
 
+    def in_range(self, params: Params) -> Bool[Array, ""]:
+        """Whether no named parameter lies outside the closure of its declared range."""
+        inside = jnp.asarray(True)
+        for name, kind in self.ranges:
+            value = jnp.diagonal(params[name]) if kind == "covariance" else params[name]
+            inside &= ~((value < 0) | (value > 1) & (kind == "probability")).any()
+        return inside
+
     def carry(self, params: Params, frame: Frame) -> Params:
         """The named parameters of shift + scale · X, from those of X."""
         return OrderedDict(self.centring.params(params, *frame) if self.centring else params)
@@ -210,8 +223,11 @@ class Definition:
     def log_prob(self, eta: PyTree, frame: Frame, x: Float[Array, "*event"]) -> Float[Array, ""]:
         """The log-density at x, where `eta` describes x in `frame`."""
         local, partition = frame.local(x), self.A(eta)
-        exposure = self.exposure(local) if self.exposure else 1
-        value = exposure * (inner(eta, self.T(local)) - partition) + self.log_h(local)
+        if self.log_density:
+            value = self.log_density(eta, local)
+        else:
+            exposure = self.exposure(local) if self.exposure else 1
+            value = exposure * (inner(eta, self.T(local)) - partition) + self.log_h(local)
         value = jnp.where(self.contains(x), value - jnp.log(frame.scale).sum(), -jnp.inf)
         return jnp.where(jnp.isfinite(partition) & ~jnp.isnan(x).any(), value, jnp.nan)
 

@@ -74,6 +74,8 @@ class Family:
         closed_form: the mean of T to the named parameters, exactly. There is then no iteration.
         boundary: an `ef.Boundary`, which says where no estimate exists.
         centring: an `ef.Centring`, which lets the fit run in the data's own frame.
+        log_density: `(eta, x)` to the log-density, in a form whose terms do not cancel. T must be
+            linear in x, and the form must hold between the points of the support too.
         weighted_sum: `(rows, weights)` to Σ wᵢ T(xᵢ), where that is faster than row by row.
 
     >>> import expfam_jax as ef
@@ -215,7 +217,10 @@ class Family:
         """η from the named parameters."""
         with enter(self, params) as mode:
             given = parameters(mode, self, params, "The keywords", named=True)
-            return apply(mode, Definition.natural, self, given)
+            eta, inside = apply(mode, calculus.natural, self, given)
+            if not mode.traced and not inside.all():
+                raise ValueError(f"A parameter is out of range: {dict(self.definition.ranges)}.")
+            return eta
 
     def sample(
         self, key: PRNGKeyArray | int, eta: PyTree, shape: int | tuple[int, ...] = ()

@@ -1,5 +1,6 @@
 """Turning numbers as users hold them into arrays, or into an error that names the cause."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -30,6 +31,8 @@ def is_frame(table: Any) -> bool:
 def column(data: Any, value: Any) -> Any:
     """`value`, or the columns of `data` that it names."""
     names = [value] if isinstance(value, str) else value
+    if isinstance(value, str) and data is None:
+        raise TypeError(f"{value!r} is a column's name, so data= is needed.")
     if data is None or not (isinstance(names, list | tuple) and names):
         return value
     if not all(isinstance(name, str) for name in names):
@@ -40,6 +43,14 @@ def column(data: Any, value: Any) -> Any:
     if missing := [name for name in names if name not in frame.columns]:
         raise ValueError(f"data has no column {missing[0]!r}. Its columns are {frame.columns}.")
     return frame.get_column(value) if isinstance(value, str) else frame[list(names)]
+
+
+def in_order(table: Any, names: Sequence[Any], role: str) -> Any:
+    """The columns of a frame that have these names, in this order."""
+    place = {name: position for position, name in enumerate(table.columns)}
+    if missing := [name for name in names if name not in place]:
+        raise ValueError(f"{role} lacks the column {missing[0]!r}.")
+    return table[:, [place[name] for name in names]]
 
 
 def _from_table(table: Any, role: str) -> np.ndarray:
@@ -77,6 +88,16 @@ def _to_numpy(value: Any, role: str) -> np.ndarray:
     return _from_objects(array, role) if array.dtype == object else array
 
 
+def _rounds(array: Any, role: str) -> bool:
+    """Whether float32 would change an integer, or lose a visible part of the data's spread."""
+    if array.dtype.kind in "iu":
+        whole = np.asarray(array)
+        return bool((whole.astype(np.float32) != whole).any())
+    if role != "x" or array.dtype.itemsize <= 4 or not (finite := array[np.isfinite(array)]).size:
+        return False
+    return bool(0 < np.ptp(finite) < 1000 * np.finfo(np.float32).eps * np.abs(finite).max())
+
+
 def numbers(mode: Mode, value: Any, role: str) -> Any:
     """`value` as a real array, with NaN for a missing entry. A NumPy array is not copied."""
     if not mode.numpy and isinstance(value, list | tuple):
@@ -87,13 +108,12 @@ def numbers(mode: Mode, value: Any, role: str) -> Any:
         raise TypeError(f"{role} must hold real numbers, but has type {array.dtype}.")
     if mode.numpy:
         return array
-    if array.dtype.kind in "iu" and mode.dtype.itemsize == 4 and not mode.traced:
-        whole = np.asarray(array)
-        if (whole.astype(np.float32) != whole).any():
-            raise ValueError(
-                f"{role} holds integers that float32 would round. Pass NumPy arrays, enable "
-                "float64, or accept the rounding with .astype(jnp.float32)."
-            )
+    if mode.dtype.itemsize == 4 and not isinstance(array, jax.core.Tracer) and _rounds(array, role):
+        raise ValueError(
+            f"{role} holds digits that float32 would round, and a JAX array or transformation "
+            "makes this call float32. Pass only NumPy arrays, enable float64, or accept the "
+            "rounding with .astype('float32')."
+        )
     return mode.xp.asarray(array, mode.dtype)
 
 

@@ -37,6 +37,7 @@ class Problem(NamedTuple):
 
     family: Defined
     target: PyTree  # the mean statistic, in the frame
+    size: PyTree  # of the terms that were rounded to make the target
     frame: Frame
     low: Float[Array, "fits *event"]
     high: Float[Array, "fits *event"]
@@ -86,7 +87,7 @@ def _closed(definition: Definition, target: PyTree) -> tuple[Params, PyTree]:
 
 
 def _by_closed_form(
-    definition: Definition, target: PyTree, frame: Frame, tolerance: Float[Array, ""]
+    definition: Definition, target: PyTree, size: PyTree, frame: Frame, tolerance: Float[Array, ""]
 ) -> Solution:
     layout, t = Layout.of(target), ravel(target)
     params, eta = _closed(definition, target)
@@ -94,7 +95,7 @@ def _by_closed_form(
 
     def squared_noise(signs: Array) -> Array:
         # The closed form's Jacobian is the inverse of the information.
-        rounding = layout.unravel(jnp.finfo(t.dtype).eps * signs * t)
+        rounding = layout.unravel(jnp.finfo(t.dtype).eps * signs * ravel(size))
         _, moved = jax.jvp(lambda t: _closed(definition, t)[1], (target,), (rounding,))
         return jnp.abs(inner(rounding, moved))
 
@@ -141,7 +142,7 @@ def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: Arra
 
         start, *described = each(search, family, problem.target)
         free, unit = map(to_vectors, described)
-    size = entrywise(jnp.abs, t)
+    size = to_vectors(problem.size)
 
     def objective(eta: Vector) -> newton.Expansion:
         value, gradient, hessian = expand(family, layout, eta)
@@ -177,14 +178,15 @@ def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: Arra
     return Solution(status, n_iter, local, drift, layout.from_vectors(free), value, *published)
 
 
-def _at_boundary(definition: Definition, target: PyTree, frame: Frame, found: Solution) -> Solution:
+def _at_boundary(definition: Definition, problem: Problem, found: Solution) -> Solution:
     """The limits at a boundary that the family has declared."""
     assert definition.boundary is not None
-    limit = definition.boundary.limit or definition.closed_form
-    assert limit is not None
+    _, target, _, frame, low, high, _ = problem
+    limit = definition.boundary.limit
+    limits = limit(target, low, high) if limit else _closed(definition, target)[0]
     dtype = found.value.dtype
     eps = float(jnp.finfo(dtype).eps)
-    local = OrderedDict((name, jnp.asarray(v, dtype)) for name, v in limit(target).items())
+    local = OrderedDict((name, jnp.asarray(v, dtype)) for name, v in limits.items())
     params, eta = _publish(definition, frame, local, definition.natural(local))
     found = found._replace(status=jnp.asarray(Status.NO_MLE), params=params)
     if definition.limits_are_spikes:
@@ -208,20 +210,20 @@ def _at_boundary(definition: Definition, target: PyTree, frame: Frame, found: So
 def solve(problem: Problem, tol: Float[ArrayLike, ""], max_iter: Int[ArrayLike, ""]) -> Solution:
     """Solve a block. No gradient flows through the answer until it is `attach`ed."""
     problem = lax.stop_gradient(problem)
-    family, target, frame, low, high, count = problem
+    family, target, size, frame, low, high, count = problem
     definition, usable = family.definition, count > 0
     tolerance = lax.rsqrt(jnp.maximum(count, _LEAST_COUNT)) * tol
     on_edge = jnp.zeros_like(usable)
     if definition.boundary:
         on_edge = each(lambda d, *data: d.boundary.reached(*data), family, target, low, high)
     if definition.closed_form:
-        found = each(_by_closed_form, family, target, frame, tolerance)
+        found = each(_by_closed_form, family, target, size, frame, tolerance)
     else:
         found = _by_newton(problem, usable & ~on_edge, tolerance, max_iter)
     overflowed = (found.status == Status.CONVERGED) & ~jax.vmap(all_finite)(found.eta)
     found = found._replace(status=jnp.where(overflowed, Status.IMPRECISE, found.status))
     if definition.boundary:
-        found = select(on_edge, each(_at_boundary, family, target, frame, found), found)
+        found = select(on_edge, each(_at_boundary, family, problem, found), found)
     status = jnp.where(usable, found.status, Status.BAD_DATA).astype(jnp.int32)
     speaks = usable & (status != Status.IMPRECISE)
     local, value, params, eta = nan_unless(
@@ -266,7 +268,13 @@ def from_mean(traced: bool, family: Defined, mean: PyTree) -> tuple[PyTree, Arra
     usable = jax.vmap(all_finite)(mean)
     zeros = jnp.zeros(usable.shape, jax.tree.leaves(mean)[0].dtype)
     problem = Problem(
-        family, mean, Frame(zeros, zeros + 1), zeros + jnp.inf, zeros - jnp.inf, zeros + usable
+        family,
+        mean,
+        jax.tree.map(jnp.abs, mean),
+        Frame(zeros, zeros + 1),
+        zeros + jnp.inf,
+        zeros - jnp.inf,
+        zeros + usable,
     )
     solution = solve(problem, default_tol(zeros.dtype), DEFAULT_MAX_ITER)
     if traced:

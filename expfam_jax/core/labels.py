@@ -94,7 +94,19 @@ class Axis:
             for name, *pair in zip(self.names, self.columns, matched, strict=True)
         }
 
-    def position(self, label: Any) -> int:
+    def choose(self, key: Any) -> tuple[Any, "Axis | None"]:
+        """The position of one label; or those of a list of labels or a mask, with their axis."""
+        if isinstance(key, slice):
+            raise TypeError("Choose by a label, a list of labels or a mask, not by a slice.")
+        if not (isinstance(key, list) or getattr(key, "ndim", 0)):
+            return self._position(key), None
+        if getattr(key, "dtype", None) == np.dtype(bool):
+            positions = np.arange(len(self))[np.asarray(key)]
+        else:
+            positions = np.unique(np.array([self._position(label) for label in key], int))
+        return positions, Axis(self.names, tuple(column[positions] for column in self.columns))
+
+    def _position(self, label: Any) -> int:
         parts = label if len(self.columns) > 1 and isinstance(label, tuple) else (label,)
         if len(parts) != len(self.columns) or (found := self._find([[p] for p in parts])[0]) < 0:
             raise KeyError(label)
@@ -106,6 +118,7 @@ class Labels(NamedTuple):
 
     columns: Axis | None = None
     groups: Axis | None = None
+    parts: tuple[Any, ...] | None = None  # a frame's columns, if they made one observation
     library: str = "pandas"  # of the frame that came in, for the frame that goes out
 
     def axes(self, ndim: int) -> list[Axis | None]:
@@ -145,19 +158,20 @@ def _values(column: Any) -> Any:
     if table is not None:
         if table.implementation.is_pandas():
             return table.to_native()
-        if table.dtype not in (nw.String, nw.Categorical, nw.Enum):
+        is_text = table.dtype in (nw.String, nw.Categorical, nw.Enum)
+        if not (is_text or (table.dtype.is_integer() and table.null_count())):
             return table.to_numpy()
-        # Coded where it lies: a Python string for each row would cost more than the fit.
-        text = table.cast(nw.String)
-        levels = text.drop_nulls().unique().to_list()
-        codes = text.replace_strict(
+        # Coded where it lies: NumPy would need a Python string for each row, or floats for nulls.
+        table = table.cast(nw.String) if is_text else table
+        levels = table.drop_nulls().unique().to_list()
+        codes = table.replace_strict(
             [*levels, None], [*range(len(levels)), -1], return_dtype=nw.Int64
         )
         return pd.Categorical.from_codes(codes.to_numpy(), levels)
     if np.ma.is_masked(column):
         return np.where(column.mask, None, column.data)
     # NumPy would turn a list that mixes 1 and "1", or text and NaN, into strings.
-    return pd.Series(column) if isinstance(column, list | tuple) else np.asarray(column)
+    return pd.array(list(column)) if isinstance(column, list | tuple) else np.asarray(column)
 
 
 def label_columns(groups: Any, rows: int) -> dict[str, Any]:

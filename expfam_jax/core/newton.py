@@ -117,7 +117,7 @@ def _judge(
     # Near the minimum the values differ by less than their rounding, but the slopes still tell.
     quadratic = (ratio > 0.5) & (ratio < 2) & (slope < 0.5 * unit)
     rise = new.at.value - old.at.value
-    slack = 16 * jnp.finfo(rise.dtype).eps * (old.at.value_size + new.at.value_size)
+    slack = 16 * jnp.finfo(rise.dtype).eps * (1 + old.at.value_size + new.at.value_size)
     descends = (rise <= slack - 1e-4 * share * unit) & (slope < 8 * unit)
     above_tangents = (rise >= -share * unit - slack) & (rise <= share * slope + slack)
     accept = connected & (quadratic | (descends & above_tangents))
@@ -135,7 +135,8 @@ def _probe(
     """Whether the gradient follows the Hessian over a short move in every coordinate.
 
     This measures what no formula can know of a user's function: rounding inside it that drowns
-    the move, or a Hessian that is wrong. A coordinate that is not free must already be solved.
+    the move, or a Hessian that is wrong. A coordinate that is not free must already be solved,
+    and sharply enough to show that it is redundant and not merely ill-conditioned.
     """
 
     def change(free: Array, variance: Array, covariance: Array) -> Array:
@@ -147,12 +148,15 @@ def _probe(
     moved = objective(_along(last.point, times(inverted, wanted), 1)).gradient
     missed = _along(_along(moved, last.at.gradient, -1), wanted, -1)
     follows = entrywise(lambda m, w: jnp.abs(m) <= 0.25 * jnp.abs(w), missed, wanted)
-    solved = entrywise(
-        lambda residual, r, c: jnp.abs(residual) <= 16 * r + length * jnp.sqrt(c),
-        _along(last.at.gradient, times(last.at.hessian, last.step), 1),
-        rounding,
-        diagonal(last.at.hessian),
-    )
+
+    def is_solved(residual: Array, rounding: Array, curvature: Array) -> Array:
+        scale = jnp.sqrt(jnp.abs(curvature))
+        allowed = 16 * (rounding + last.noise * scale)
+        sharp = (allowed <= 4 * jnp.finfo(scale.dtype).eps ** 0.5 * scale) | (curvature == 0)
+        return sharp & (jnp.abs(residual) <= allowed)
+
+    residual = _along(last.at.gradient, times(last.at.hessian, last.step), 1)
+    solved = entrywise(is_solved, residual, rounding, diagonal(last.at.hessian))
     return every(entrywise(jnp.where, free, follows, solved))
 
 

@@ -16,6 +16,7 @@ from expfam_jax.numerics.linalg import independent_rows
 # Whole numbers, since the stock gammaln is infinite at the negative ones but finite between them.
 _RUNGS = (0, 1, -1, 2, -2, 4, -4, 16, -16, 256, -256)
 _MAX_CANDIDATES = 1500
+_SHORT = 0.003  # in standard deviations of T
 
 
 class Anchor(NamedTuple):
@@ -47,7 +48,14 @@ def _examine(definition: Definition, layout: Layout, eta: Float[Array, " d"]) ->
     _, hessian = jax.vmap(push)(jnp.eye(len(eta), dtype=eta.dtype))
     free = independent_rows(hessian)
     scale = jnp.sqrt(jnp.diagonal(hessian))
-    return Anchor(all_finite((value, mean, hessian, scale)) & free.any(), eta, mean, scale, free)
+    # At a kink in A's formula, such as a norm at 0, autodiff can be finite and wrong. A step
+    # that is short by every measure must move the mean as the Hessian says.
+    lengths = _SHORT / len(eta) * jnp.linspace(1, 0.5, len(eta), dtype=eta.dtype)
+    step = lengths / jnp.maximum(scale, _SHORT)
+    missed = jnp.abs(both(eta + step)[1] - mean - hessian @ (eta + step - eta))
+    smooth = missed <= 0.1 * lengths * scale + 64 * jnp.finfo(eta.dtype).eps * jnp.abs(mean)
+    found = all_finite((value, mean, hessian, scale)) & free.any() & smooth.all()
+    return Anchor(found, eta, mean, scale, free)
 
 
 def find_anchor(definition: Definition, layout: Layout, dtype: np.dtype) -> Anchor:

@@ -12,6 +12,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics.special import gammaln, softplus
+from expfam_jax.numerics.special.poisson import log_binomial
 
 
 def _successes(trials: Any, **particular: Any) -> Family:
@@ -47,6 +48,9 @@ def binomial(trials: ArrayLike) -> Family:
     return _successes(
         n,
         log_base_measure=lambda x: gammaln(n + 1) - gammaln(x + 1) - gammaln(n - x + 1),
+        log_density=lambda eta, x: log_binomial(
+            x, n - x, jax.nn.sigmoid(eta), jax.nn.sigmoid(-eta)
+        ),
         sampler=lambda key, eta, shape: random.binomial(
             key, n, jax.nn.sigmoid(eta), shape, eta.dtype
         ),

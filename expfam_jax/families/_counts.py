@@ -12,6 +12,7 @@ from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special import betaln, gammaln, log1mexp
+from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
 
 @family_factory()
@@ -21,6 +22,7 @@ def poisson() -> Family:
         log_partition=jnp.exp,
         statistic=lambda x: x,
         log_base_measure=lambda x: -gammaln(x + 1),
+        log_density=lambda eta, x: log_poisson(x, jnp.exp(eta)),
         support=support.integers(0),
         sampler=lambda key, eta, shape: draws.poisson(key, jnp.exp(eta), shape),
         to_params=lambda eta: {"rate": jnp.exp(eta)},
@@ -69,6 +71,9 @@ def negative_binomial(size: ArrayLike) -> Family:
         log_partition=lambda eta: -r * log1mexp(eta),
         statistic=lambda x: x,
         log_base_measure=lambda x: -betaln(r, x + 1) - jnp.log(x + r),
+        log_density=lambda eta, x: (
+            log_binomial(x, r, jnp.exp(eta), -jnp.expm1(eta)) - jnp.log1p(x / r)
+        ),
         support=support.integers(0),
         sampler=draw,
         to_params=lambda eta: {"mean": r / jnp.expm1(-eta)},

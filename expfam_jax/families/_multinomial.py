@@ -13,6 +13,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics.special import gammaln
+from expfam_jax.numerics.special.poisson import log_poisson
 
 
 def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
@@ -26,11 +27,14 @@ def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> 
     def shares(t: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
         return jnp.append(t / trials, 1 - t.sum() / trials)
 
-    def no_share_for_last(t: Float[Array, " k_less_1"]) -> Array:
-        return jnp.abs(shares(t)[-1]) < 8 * jnp.finfo(t.dtype).eps
+    def lacks_last(t: Float[Array, " k_less_1"], low: Array, high: Array) -> Array:
+        # The last share is known only to rounding, so the range decides wherever there is one.
+        no_share = jnp.abs(shares(t)[-1]) < 8 * jnp.finfo(t.dtype).eps
+        return jnp.where((low > high).all(), no_share, last_is_absent(high))
 
-    def limit(t: Float[Array, " k_less_1"]) -> dict[str, Array]:
-        return {"p": shares(t).at[-1].multiply(~no_share_for_last(t))}
+    def limit(t: Float[Array, " k_less_1"], low: Array, high: Array) -> dict[str, Array]:
+        p = shares(t)
+        return {"p": p.at[-1].set(jnp.where(lacks_last(t, low, high), 0, jnp.maximum(p[-1], 0)))}
 
     return Family(
         log_partition=lambda eta: trials * jax.nn.logsumexp(_logits(eta)),
@@ -38,9 +42,7 @@ def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> 
         to_natural=lambda p: jnp.log(p[:-1]) - jnp.log(p[-1]),
         ranges={"p": "probability"},
         closed_form=lambda t: {"p": shares(t)},
-        boundary=Boundary(
-            lambda t, low, high: (t == 0).any() | no_share_for_last(t) & last_is_absent(high), limit
-        ),
+        boundary=Boundary(lambda t, *ends: (t == 0).any() | lacks_last(t, *ends), limit),
         **particular,
     )
 
@@ -78,6 +80,10 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
     def statistic(x: Float[Array, " k"]) -> Float[Array, " k_less_1"]:
         return x[:-1] / jnp.maximum(x.sum(), 1) if trials is None else x[:-1]
 
+    def log_density(eta: Array, x: Float[Array, " k"]) -> Array:
+        expected = x.sum() * jax.nn.softmax(_logits(eta))
+        return log_poisson(x, expected).sum() - log_poisson(x.sum(), x.sum())
+
     def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
         p = jax.nn.softmax(_logits(eta))
         return random.multinomial(key, n, jnp.broadcast_to(p, (*shape, k)), dtype=eta.dtype)
@@ -90,6 +96,7 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
         event_ndim=1,
         exposure=jnp.sum if trials is None else None,
         log_base_measure=lambda x: gammaln(x.sum() + 1) - gammaln(x + 1).sum(),
+        log_density=log_density,
         support=support.counts(k, trials),
         sampler=draw,
     )

@@ -12,6 +12,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.families._normal import HALF_LOG_2PI
+from expfam_jax.numerics.special.series import is_double
 
 _Pair = tuple[Float[Array, " k"], Float[Array, " packed"]]
 
@@ -55,15 +56,25 @@ def _natural(mean: Float[Array, " k"], covariance: Float[Array, "k k"]) -> _Pair
     return first, _pack(-precision / (1 + jnp.eye(len(mean), dtype=mean.dtype)))
 
 
-def _closed_form(t: _Pair) -> Params:
+def _moments(t: _Pair) -> Params:
     return {"mean": t[0], "covariance": _unpack(t) - jnp.outer(t[0], t[0])}
 
 
-def _is_singular(t: _Pair, low: Array, high: Array) -> Bool[Array, ""]:
+def _is_singular(t: _Pair) -> Bool[Array, ""]:
     """Whether the rows lie in a hyperplane, to rounding."""
-    _, precision = _solve(_closed_form(t)["covariance"], t[0])
+    _, precision = _solve(_moments(t)["covariance"], t[0])
     inflation = jnp.diagonal(precision) * jnp.diagonal(_unpack(t))
-    return (low <= high).all() & ~(inflation.sum() < 1 / (16 * jnp.finfo(low.dtype).eps))
+    return ~(inflation.sum() < 1 / (16 * jnp.finfo(inflation.dtype).eps))
+
+
+def _has_no_estimate(t: _Pair, low: Array, high: Array) -> Bool[Array, ""]:
+    # In float32, columns that merely agree to three digits look singular too.
+    return (low == high).any() | (low <= high).all() & _is_singular(t) & is_double(low)
+
+
+def _closed_form(t: _Pair) -> Params:
+    params = _moments(t)
+    return params | {"covariance": jnp.where(_is_singular(t), jnp.nan, params["covariance"])}
 
 
 def _moved(t: _Pair, shift: Float[Array, " k"], scale: Float[Array, " k"]) -> _Pair:
@@ -90,7 +101,7 @@ def multivariate_normal() -> Family:
         to_natural=_natural,
         ranges={"covariance": "covariance"},
         closed_form=_closed_form,
-        boundary=Boundary(_is_singular),
+        boundary=Boundary(_has_no_estimate, lambda t, low, high: _moments(t)),
         centring=Centring(
             "affine",
             params=lambda p, shift, scale: {

@@ -9,18 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from expfam_jax.core import intake, inversion
+from expfam_jax.core import inversion
 from expfam_jax.core.batching import map_fits
-from expfam_jax.core.broadcasting import Batched, batch_shape, parameters, reshape_batch
+from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, Layout, inner
-from expfam_jax.core.family import Family, invert_mean, require_a_start
-from expfam_jax.core.gradients import gate, select
+from expfam_jax.core.family import Family, require_a_start
+from expfam_jax.core.gradients import gate
 from expfam_jax.core.inversion import Problem, Solution, each
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.status import Status, warn_of_failures
-from expfam_jax.mle.moments import Moments, restate
+from expfam_jax.mle.moments import Moments, mean_log_density
+from expfam_jax.mle.priors import blame_prior, pose, read_prior
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
 from expfam_jax.mle.summary import (
@@ -33,26 +34,12 @@ from expfam_jax.mle.summary import (
 from expfam_jax.mle.uncertainty import Fitted
 
 
-def _pose(definition: Definition, moments: Moments, prior: Prior | None) -> tuple[Any, ...]:
-    """One fit's part of a `Problem`. A prior's imagined rows join the real ones."""
-    frame = moments.frame(definition)
-    mass = jnp.where(moments.count >= 0, moments.mass, jnp.nan)
-    if prior is None:
-        return moments.statistic, frame, moments.low, moments.high, mass
-    imagined, _ = restate(definition, prior.statistic, mass, frame.inverse())
-    count = jnp.asarray(prior.count)
-    count = jnp.where(jnp.isfinite(count) & (count >= 0), count, jnp.nan)
-    total = mass + count
-    target = jax.tree.map(
-        lambda t, s: mass / total * t + count / total * s, moments.statistic, imagined
-    )
-    no_range = jnp.full_like(moments.low, jnp.inf), jnp.full_like(moments.high, -jnp.inf)
-    low, high = select(count == 0, (moments.low, moments.high), no_range)
-    return select(count == 0, moments.statistic, target), frame, low, high, total
-
-
-def _log_likelihood(moments: Moments, target: Any, frame: Frame, s: Solution) -> Float[Array, ""]:
+def _log_likelihood(
+    definition: Definition, moments: Moments, target: Any, frame: Frame, s: Solution
+) -> Float[Array, ""]:
     """Of the data alone, though `target` may hold a prior."""
+    if definition.log_density:
+        return moments.count * mean_log_density(definition, moments, s.local)
     excess = jax.tree.map(jnp.subtract, moments.statistic, target)
     per_row = jnp.where(jnp.isinf(s.value), 0, inner(s.local, excess)) - s.value
     return moments.mass * per_row + moments.count * (moments.log_h - jnp.log(frame.scale).sum())
@@ -66,13 +53,13 @@ def _fit_block(
     tol: Float[Array, ""],
     max_iter: Int[Array, ""],
 ) -> Fitted:
-    problem = Problem(family, *each(_pose, family, moments, prior))
+    problem = Problem(family, *each(pose, family, moments, prior))
     s = inversion.solve(problem, tol, max_iter)
     if traced:
         family, moments, prior = gate(s.status == Status.CONVERGED, (family, moments, prior))
-        problem = Problem(family, *each(_pose, family, moments, prior))
+        problem = Problem(family, *each(pose, family, moments, prior))
         s = inversion.attach(problem, s)
-    log_likelihood = jax.vmap(_log_likelihood)(moments, problem.target, problem.frame, s)
+    log_likelihood = each(_log_likelihood, family, moments, problem.target, problem.frame, s)
     return Fitted(
         status=s.status,
         n_iter=s.n_iter,
@@ -88,38 +75,8 @@ def _fit_block(
     )
 
 
-def _read_prior(mode: Mode, summary: Summary, prior: Any) -> Batched:
-    if not isinstance(prior, Prior):
-        raise TypeError(f"prior must be an ef.Prior, not {type(prior).__name__}.")
-    mean = parameters(
-        mode, summary.family, prior.statistic, "The prior's statistic", event=summary._event
-    )
-    count = intake.floats(mode, prior.count, "The prior's count")
-    checked = Prior(mean.tree, count)
-    if not mode.traced and not (
-        np.all(count >= 0) and all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(checked))
-    ):
-        raise ValueError("A prior needs a finite statistic, and a finite count of at least 0.")
-    return Batched(checked, (*mean.ranks, 0))
-
-
-def _blame_prior(mode: Mode, summary: Summary, prior: Prior, status: np.ndarray) -> None:
-    """Raise if a fit failed because no distribution has its prior's mean statistic."""
-    failures = (Status.IMPRECISE, Status.MAX_ITER)
-    if (failed := np.isin(status, failures)).any():
-        given = _read_prior(mode, summary, prior)
-        _, alone, _ = invert_mean(
-            mode, summary.family, Batched(given.tree.statistic, given.ranks[:-1])
-        )
-        if (failed & np.isin(alone, failures)).any():
-            raise ValueError(
-                f"The prior's statistic cannot be the mean of T under {summary.family.name}, or "
-                f"is too near the edge of those means for {mode.dtype}."
-            )
-
-
 def _fit_summary(
-    mode: Mode, summary: Summary, prior: Any, tol: float | None, max_iter: int
+    mode: Mode, summary: Summary, prior: Batched | None, tol: float | None, max_iter: int
 ) -> FitResult:
     tol = inversion.default_tol(mode.dtype) if tol is None else float(tol)
     if not 0 < tol <= 1 or operator.index(max_iter) < 1:
@@ -129,9 +86,13 @@ def _fit_summary(
     batch = summary.n.shape
     fits: tuple[Any, ...] = (summary.family, summary._moments, None)
     if prior is not None:
-        priors, given = _read_prior(mode, summary, prior), Batched.leading(fits, len(batch))
-        batch = batch_shape(batch, *priors.shapes())
-        fits = (*given.spread(mode, batch)[:2], priors.spread(mode, batch))
+        given, batch = Batched.leading(fits, len(batch)), batch_shape(batch, *prior.shapes())
+        axes = zip(summary._labels.axes(len(batch)), batch, strict=True)
+        if any(axis is not None and len(axis) != size for axis, size in axes):
+            raise ValueError(
+                f"The prior's batch does not fit the groups or columns: {summary.n.shape}."
+            )
+        fits = (*given.spread(mode, batch)[:2], prior.spread(mode, batch))
     layout = Layout.of(fits[1].statistic, len(batch))
     fitted = map_fits(
         mode,
@@ -196,7 +157,8 @@ def fit(
         else:
             sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
             summary = summarize_sample(mode, family, sample)
-        result = _fit_summary(mode, summary, prior, tol, max_iter)
+        priors = None if prior is None else read_prior(mode, family, summary._event, prior)
+        result = _fit_summary(mode, summary, priors, tol, max_iter)
         if not mode.traced:
             status = np.asarray(result.status)
             if status.any():
@@ -204,7 +166,7 @@ def fit(
                     empty = "The summary holds no rows, or a bad one."
                     raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
                 require_a_start(status, np.asarray(result.n_iter))
-                if prior is not None:
-                    _blame_prior(mode, summary, prior, status)
+                if priors is not None:
+                    blame_prior(mode, family, priors, status)
                 warn_of_failures(status, summary._labels.name)
         return mode.output(result)

@@ -26,7 +26,9 @@ class Moments(NamedTuple):
     low: Float[Array, "*event"]
     high: Float[Array, "*event"]
     statistic: PyTree  # the mean of T, in the frame
-    log_h: Float[Array, ""]  # the mean of log h, in the frame
+    log_h: Float[
+        Array, ""
+    ]  # the mean of log h, in the frame; given `log_density`, of that at `_own_fit`
 
     @property
     def mass(self) -> Float[Array, ""]:
@@ -34,7 +36,7 @@ class Moments(NamedTuple):
         return self.count if self.exposure is None else self.exposure
 
     def frame(self, definition: Definition) -> Frame:
-        return frame_of(definition.centring, *lax.stop_gradient((self.centre, self.low, self.high)))
+        return frame_of(definition.centring, self.centre, self.low, self.high)
 
 
 def _mean(
@@ -50,14 +52,30 @@ def _shares(weights: Float[Array, " n"]) -> tuple[Float[Array, ""], Float[Array,
     return total, weights / jnp.where(total > 0, total, 1)
 
 
+def _snap(value: Array, exact: Array) -> Array:
+    """`exact`, with the derivative of `value`."""
+    return lax.stop_gradient(exact) + (value - lax.stop_gradient(value))
+
+
+def _own_fit(definition: Definition, statistic: PyTree) -> PyTree:
+    """A finite η near the maximum, at which log-densities are small and can be averaged."""
+    assert definition.closed_form is not None
+    eta = definition.natural(definition.closed_form(lax.stop_gradient(statistic)))
+    return lax.stop_gradient(jax.tree.map(lambda a: jnp.nan_to_num(a, posinf=30, neginf=-30), eta))
+
+
+def mean_log_density(definition: Definition, moments: Moments, eta: PyTree) -> Float[Array, ""]:
+    """Over the rows, for a family with a `log_density`. Its change with η is linear in x."""
+    density, own = definition.log_density, _own_fit(definition, moments.statistic)
+    assert density is not None
+    return moments.log_h + (density(eta, moments.centre) - density(own, moments.centre))
+
+
 def _settle(definition: Definition, moments: Moments, valid: Bool[Array, ""]) -> Moments:
     """Make constant data exact, and give no rows and bad rows their one form each."""
     constant = (moments.low == moments.high).all()
     exact = definition.T(moments.frame(definition).local(moments.low))
-    # The value is the exact one, and the derivative is that of the mean.
-    snapped = jax.tree.map(
-        lambda t, e: lax.stop_gradient(e) + (t - lax.stop_gradient(t)), moments.statistic, exact
-    )
+    snapped = jax.tree.map(_snap, moments.statistic, exact)
     moments = moments._replace(statistic=select(constant, snapped, moments.statistic))
     empty = moments.count == 0
     valid &= empty | all_finite(moments)
@@ -112,7 +130,7 @@ def _of_rows(
 
     low, high = lax.stop_gradient((x.min(0), x.max(0)))
     mean = _mean(x, share)
-    centre = lax.stop_gradient(jnp.clip(mean, low, high))
+    centre = _snap(mean, jnp.clip(mean, low, high))
     frame, support = frame_of(definition.centring, centre, low, high), definition.support
     if isinstance(support, Range) and not support.discrete:
         inside = support.spans(low).all() & support.spans(high).all()
@@ -120,26 +138,29 @@ def _of_rows(
         inside = jax.vmap(definition.contains)(x).all()
     valid &= inside | (count == 0)
 
-    local = frame.local(x)
-    log_h = (
-        _mean(jax.vmap(definition.log_h)(local), share)
-        if definition.log_base_measure
-        else count * 0
-    )
-    exposure = None
+    local, exposure, mass, mass_share = frame.local(x), None, count, share
     if definition.exposure:
-        per_row = jax.vmap(definition.exposure)(local)
-        exposure, share = _shares(per_row if weights is None else per_row * weights)
+        weights = jax.vmap(definition.exposure)(local) * (1 if weights is None else weights)
+        exposure, mass_share = _shares(weights)
+        mass = exposure
     if definition.weighted_sum:
-        share = jnp.full(len(x), 1 / len(x), x.dtype) if share is None else share
-        statistic = definition.weighted_sum(local, share)
-    else:
-        known = (
-            frame.local(mean)
-            if definition.centring and definition.centring.kind == "scale"
-            else None
+        # Whole weights add up exactly, and shares would not.
+        sums = definition.weighted_sum(
+            local, jnp.ones(len(x), x.dtype) if weights is None else weights
         )
-        statistic = _mean_statistic(definition, local, share, known)
+        statistic = jax.tree.map(lambda total: total / jnp.where(mass > 0, mass, 1), sums)
+    else:
+        unshifted = definition.centring and definition.centring.kind == "scale"
+        statistic = _mean_statistic(
+            definition, local, mass_share, frame.local(mean) if unshifted else None
+        )
+    log_h = jnp.zeros_like(count)
+    if definition.log_density:
+        log_h = _mean(
+            jax.vmap(definition.log_density, (None, 0))(_own_fit(definition, statistic), x), share
+        )
+    elif definition.log_base_measure:
+        log_h = _mean(jax.vmap(definition.log_h)(local), share)
     return _settle(definition, Moments(count, exposure, centre, low, high, statistic, log_h), valid)
 
 
@@ -161,7 +182,8 @@ def _of_moments(
     parts = select(keep, parts, blank._replace(low=blank.low + jnp.inf, high=blank.high - jnp.inf))
     (count, share), (mass, mass_share) = _shares(parts.count), _shares(parts.mass)
     low, high = parts.low.min(0), parts.high.max(0)
-    centre = lax.stop_gradient(jnp.clip(_mean(parts.centre, share), low, high))
+    mean = _mean(parts.centre, share)
+    centre = _snap(mean, jnp.clip(mean, low, high))
     frame = frame_of(definition.centring, centre, low, high)
 
     def in_frame(keep: Array, part: Moments) -> tuple[PyTree, Array]:
@@ -170,6 +192,9 @@ def _of_moments(
 
     statistics, log_hs = jax.vmap(in_frame)(keep, parts)
     statistic = jax.tree.map(lambda t: _mean(t, mass_share), statistics)
+    if definition.log_density:
+        pooled_fit = _own_fit(definition, statistic)
+        log_hs = jax.vmap(lambda part: mean_log_density(definition, part, pooled_fit))(parts)
     exposure = None if parts.exposure is None else mass
     pooled = Moments(count, exposure, centre, low, high, statistic, _mean(log_hs, share))
     return _settle(definition, pooled, jnp.asarray(True))

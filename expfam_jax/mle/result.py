@@ -186,17 +186,13 @@ class FitResult:
             return apply(mode, uncertainty.log_prob, model[0], *parts, rows)
 
     def _in_fitted_columns(self, mode: Mode, x: Any) -> Any:
-        """A wide frame as an array of (columns, rows), its columns matched by name."""
+        """A frame as an array laid out like the fitted one, its columns matched by name."""
         table = intake.as_table(x)
-        if not intake.is_frame(table) or self.family.event_ndim:
+        if not intake.is_frame(table):
             return x
-        values = intake.numbers(mode, x, "x").T
-        if self.columns is None:
-            return values
-        place = {name: position for position, name in enumerate(table.columns)}
-        if missing := [name for name in self.columns if name not in place]:
-            raise ValueError(f"x lacks the fitted column {missing[0]!r}.")
-        return values[np.array([place[name] for name in self.columns])]
+        names = self._labels.parts if self.columns is None else self.columns.tolist()
+        values = intake.numbers(mode, intake.in_order(table, names, "x") if names else table, "x")
+        return values if self.family.event_ndim else values.T
 
     def _positions(self, groups: Any, row_axes: tuple[int, ...]) -> Int[np.ndarray, " rows"]:
         if self._labels.groups is None or not row_axes:
@@ -204,12 +200,13 @@ class FitResult:
         return self._labels.groups.locate(label_columns(groups, row_axes[-1]))
 
     def __getitem__(self, key: Any) -> "FitResult":
-        """One group by its label, else one column by its name, else part of the batch by index."""
-        columns, groups, _ = labels = self._labels
-        place: tuple[Any, ...] = key if isinstance(key, tuple) else (key,)
-        if (axis := columns if groups is None else groups) is not None:
-            place = (slice(None),) * (self.status.ndim - 1) + (axis.position(key),)
-            labels = labels._replace(columns=None if groups is None else columns, groups=None)
+        """Groups by label or mask; else columns likewise; else part of the batch by index."""
+        labels, place = self._labels, key if isinstance(key, tuple) else (key,)
+        field = "columns" if labels.groups is None else "groups"
+        if (axis := getattr(labels, field)) is not None:
+            chosen, axis = axis.choose(key)
+            place = (slice(None),) * (self.status.ndim - 1) + (chosen,)
+            labels = labels._replace(**{field: axis})
         elif self.status.ndim == 0:
             raise TypeError("This result is a single fit, so it cannot be indexed.")
         else:

@@ -32,11 +32,18 @@ class Sample(NamedTuple):
         return self.lanes if self.labels.groups is None else (*self.lanes, len(self.runs.sizes))
 
 
-def _weights(mode: Mode, weights: Any, rows: int, wide: bool) -> Any:
-    from_frame = intake.is_frame(intake.as_table(weights))
-    weights = intake.numbers(mode, weights, "weights")
-    if from_frame:
-        weights = weights.T if wide else weights.squeeze(1)
+def _weights(mode: Mode, weights: Any, rows: int, columns: Axis | None) -> Any:
+    table = intake.as_table(weights)
+    if not intake.is_frame(table):
+        weights = intake.numbers(mode, weights, "weights")
+    elif len(table.columns) == 1:
+        weights = intake.numbers(mode, table, "weights")[:, 0]
+    elif columns is None:
+        raise ValueError("weights is a frame of several columns, but x is not a frame of fits.")
+    else:
+        weights = intake.numbers(
+            mode, intake.in_order(table, columns.labels.tolist(), "weights"), "weights"
+        ).T
     if weights.ndim and weights.shape[-1] != rows:
         raise ValueError(
             f"weights must end in an axis of {rows}, one per row, but has shape {weights.shape}."
@@ -72,6 +79,8 @@ def read_sample(
     if wide:
         x = x.T
         labels = labels._replace(columns=Axis(("column",), (np.fromiter(table.columns, object),)))
+    elif intake.is_frame(table):
+        labels = labels._replace(parts=tuple(table.columns))
     if x.ndim <= ndim:
         raise ValueError(
             f"x must be shaped (*batch, rows{', ...' * bool(ndim)}) with {ndim} axes per "
@@ -80,7 +89,7 @@ def read_sample(
     *lanes, rows = x.shape[: x.ndim - ndim]
     event, shapes = x.shape[x.ndim - ndim :], [tuple(lanes)]
     if weights is not None:
-        weights = _weights(mode, weights, rows, wide)
+        weights = _weights(mode, weights, rows, labels.columns)
         shapes.append(weights.shape[:-1])
     fixed = Batched.scalars(family).shapes()
     if rows > 1 and groups is None and (rows,) in fixed and rows not in lanes[-1:]:
@@ -137,6 +146,8 @@ def explain_bad_data(mode: Mode, family: Family, sample: Sample) -> str:
         "where the statistic or base measure is not finite: is it outside the support?": ~finite,
     }
     bad = np.flatnonzero(kept & np.any(list(causes.values()), axis=0))
+    if not len(bad) and family.definition.exposure and not flat[kept].any():
+        return "There is nothing to fit: no row holds a trial."
     if not len(bad):
         return f"The sums of x, its statistic or the weights overflow {mode.dtype}. Rescale them."
     row = bad[0]

@@ -94,6 +94,8 @@ def _merge(mode: Mode, a: Summary, b: Summary) -> Summary:
         raise ValueError(
             f"Cannot merge {a!r} and {b!r}: their batches, observations, columns or groups differ."
         )
+    if a._labels.parts and b._labels.parts and a._labels.parts != b._labels.parts:
+        raise ValueError(f"Cannot merge the columns {a._labels.parts} with {b._labels.parts}.")
     require_same_family(mode, a.family, b, numbers=groups is None)
     b_family = with_fixed_numbers_of(b, a.family)
     sides = (

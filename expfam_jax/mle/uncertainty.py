@@ -10,7 +10,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
 from expfam_jax.core.centring import Frame, Params
-from expfam_jax.core.definition import Defined, Definition, Layout, expand, ravel, to_vectors
+from expfam_jax.core.definition import (
+    Defined,
+    Definition,
+    Layout,
+    all_finite,
+    expand,
+    ravel,
+    to_vectors,
+)
 from expfam_jax.core.gradients import gate, nan_unless, select
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
@@ -157,6 +165,7 @@ def intervals(
 
 
 def log_prob(definition: Definition, local: PyTree, drift: PyTree, frame: Frame, x: Array) -> Array:
+    x = gate(all_finite(local), x)
     value = definition.log_prob(local, frame, x)
     if drift is None:
         return value

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from expfam_jax.numerics.special.poisson import log_poisson
 
 Shape = tuple[int, ...]
 
@@ -69,16 +70,6 @@ def geometric(key: PRNGKeyArray, log_failure: Array, shape: Shape) -> Array:
     return jnp.floor(jnp.log(open_uniform(key, shape, log_failure)) / log_failure) + 1
 
 
-def _log_poisson(k: Array, rate: Array) -> Array:
-    """The log-probability, by Stirling's series for a large k so that nothing cancels."""
-    gap = k - rate
-    v = gap / (k + rate)
-    series = gap * v + 2 * k * v**3 * (1 / 3 + v**2 * (1 / 5 + v**2 * (1 / 7 + v**2 / 9)))
-    deviance = jnp.where(jnp.abs(v) < 0.05, series, k * jnp.log(k / rate) - gap)
-    large = -deviance - jnp.log(2 * jnp.pi * k) / 2 - (1 / 12 - 1 / (360 * k**2)) / k
-    return jnp.where(k < 30, k * jnp.log(rate) - rate - jax.lax.lgamma(k + 1), large)
-
-
 def poisson(key: PRNGKeyArray, rate: Float[Array, "*#shape"], shape: Shape) -> Array:
     """Inversion for a small rate, else Hörmann's transformed rejection.
 
@@ -103,6 +94,6 @@ def poisson(key: PRNGKeyArray, rate: Float[Array, "*#shape"], shape: Shape) -> A
         edge = 0.5 - jnp.abs(u - 0.5)
         k = jnp.floor((2 * a / edge + b) * (u - 0.5) + large + 0.43)
         height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
-        return k, (k >= 0) & (jnp.log(height) <= _log_poisson(k, large))
+        return k, (k >= 0) & (jnp.log(height) <= log_poisson(k, large))
 
     return jnp.where(rate > 10, _by_rejection(second, shape, rate, propose), count)

@@ -109,3 +109,22 @@ def test_the_input_is_neither_changed_nor_kept(rng):
     np.testing.assert_array_equal(x, before)
     x[:] = 0
     assert_close(result.stderr["mean"], before.std(1) / np.sqrt(40))
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_columns_are_matched_by_name(library, rng):
+    frame = library.DataFrame({"u": rng.uniform(size=9), "v": rng.uniform(5, 9, size=9)})
+    swapped, vectors = frame[["v", "u"]], F.multivariate_normal()
+    result = ef.fit(vectors, frame)
+    assert_close(result.log_prob(swapped), result.log_prob(frame.to_numpy()))
+    with pytest.raises(ValueError, match="Cannot merge the columns"):
+        ef.summarize(vectors, frame) + ef.summarize(vectors, swapped)
+    assert_close(ef.fit(F.normal(), frame, weights=swapped).n, frame.to_numpy().sum(0))
+
+
+def test_a_jax_argument_does_not_round_float64_data_in_silence():
+    with pytest.raises(ValueError, match="float32 would round"):
+        ef.fit(F.normal(), 1e9 + CLEAN, weights=jnp.ones(6, int))
+    assert_same_fit(
+        ef.fit(F.normal(), CLEAN / 7, weights=jnp.ones(6)), ef.fit(F.normal(), CLEAN / 7), 1e-5
+    )

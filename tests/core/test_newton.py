@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.special import gammaln
+from jax.scipy.special import gammaln, i0e
 from scipy import optimize, special
 
 import expfam_jax as ef
@@ -142,3 +142,44 @@ def test_out_of_iterations_gives_the_last_iterate(rng):
         result = ef.fit(CASES["gamma"].family, rng.gamma(500, size=40), max_iter=6)
     assert (result.status, result.n_iter) == (ef.Status.MAX_ITER, 6)
     assert 0 < result.eta[0] < 100
+
+
+@pytest.mark.parametrize("offset", [0, 1000, 2000, 1e5, 1e8])
+def test_a_badly_scaled_statistic_is_not_taken_for_a_redundant_one(offset, precision):
+    def log_partition(eta):
+        years = offset + jnp.arange(21.0)
+        return jax.nn.logsumexp(eta[0] * years + eta[1] * years**2)
+
+    x = np.array([9, 10, 11, 10, 8, 13.0]) + offset
+    if not precision.double and offset > 2**24:
+        x = x.astype(np.float32)
+    result = ef.fit(ef.Family(log_partition, lambda x: (x, x * x), start=(0, 0)), precision(x))
+    assert not result.converged or result.eta[1] == pytest.approx(-0.2022, abs=0.002)
+    assert result.converged or offset > 0
+
+
+@pytest.mark.parametrize(
+    ("family", "value"),
+    [
+        (ef.Family(lambda eta: jnp.log(1 + jnp.exp(eta)), lambda x: x), 0),
+        (ef.Family(lambda eta: -jnp.log(1 - jnp.exp(eta)), lambda x: x), 0),
+        (ef.Family(jax.nn.logsumexp, lambda x: x == jnp.arange(4)), 3),
+    ],
+    ids=["bernoulli", "geometric", "one_hot"],
+)
+def test_a_bounded_likelihood_stays_bounded_when_a_rounds_to_zero(family, value, precision):
+    result = ef.fit(family, precision([value] * 3))
+    assert result.status == ef.Status.NO_MLE
+    assert result.log_likelihood == pytest.approx(0, abs=precision.rtol)
+
+
+@pytest.mark.parametrize(
+    "norm", [jnp.linalg.norm, lambda eta: jnp.hypot(*eta), lambda eta: jnp.sqrt(eta @ eta + 1e-30)]
+)
+def test_a_kink_in_the_formula_is_not_taken_for_a_start(norm, rng):
+    family = ef.Family(
+        lambda eta: jnp.log(i0e(norm(eta))) + norm(eta),
+        lambda x: jnp.stack([jnp.cos(x), jnp.sin(x)]),
+    )
+    x = rng.vonmises(2, 3, 40)
+    assert_close(ef.fit(family, x).eta, np.array(ef.fit(ef.families.von_mises(), x).eta))

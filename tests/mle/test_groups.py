@@ -152,3 +152,21 @@ def test_a_label_column_cannot_hide_a_result_column():
 def test_refusals(groups, error, message):
     with pytest.raises(error, match=message):
         ef.fit(F.poisson(), [1, 2, 3], groups=groups)
+
+
+@pytest.mark.parametrize("wrap", [list, pl.Series, lambda labels: pd.Series(labels, dtype="Int64")])
+def test_large_integer_labels_stay_apart_beside_a_missing_one(wrap):
+    labels = [2**60 + 1, 2**60 + 2]
+    result = ef.fit(F.poisson(), [1, 2, 3], groups=wrap([*labels, None]), nan_policy="omit")
+    assert result.groups.tolist() == labels
+
+
+def test_several_groups_by_mask_or_list():
+    result = ef.fit(F.poisson(), "count", groups=KEYS, data=PANDAS)
+    assert result[result.params["rate"] > 4].groups.tolist() == [("Bern", 10)]
+    assert_close(result[[("Bern", 10), ("Oslo", 9)]].to_frame()["rate"].to_numpy(), [6, 3])
+
+
+def test_a_prior_cannot_widen_the_axis_of_groups():
+    with pytest.raises(ValueError, match="does not fit the groups"):
+        ef.fit(F.poisson(), [1, 2], groups=["a", "a"], prior=ef.Prior(np.ones(3), 1))

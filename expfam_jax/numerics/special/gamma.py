@@ -88,6 +88,12 @@ def polygamma(order: int, x: Float[ArrayLike, "*b"]) -> Float[Array, "*b"]:
     return _polygamma(int(order), as_float(x))
 
 
+def stirling_error(x: Float[Array, "*b"]) -> Float[Array, "*b"]:
+    """log Γ(x) less Stirling's approximation to it."""
+    direct = _gammaln(x) - (x - 0.5) * jnp.log(x) + x - _HALF_LOG_2PI
+    return jnp.where(x < _shift(x), direct, _stirling_tail(0, 1 / jnp.maximum(x, 1)))
+
+
 @jax.jit
 def _log_gamma_ratio(x: Float[Array, "*b"], step: Float[Array, "*b"]) -> Float[Array, "*b"]:
     """log Γ(x + step) − log Γ(x), for an x in the series' range."""

@@ -1,0 +1,29 @@
+"""Probabilities of counts in Loader's saddle-point form, whose terms do not grow with the count."""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from expfam_jax.numerics.special.gamma import stirling_error
+from expfam_jax.numerics.special.series import is_double, polynomial
+
+
+def log_poisson(k: Float[Array, "*#b"], rate: Float[Array, "*#b"]) -> Float[Array, "*b"]:
+    """log(rateᵏ e^−rate / Γ(k + 1)), for any real k ≥ 0."""
+    # Both are replaced at k = 0, so that no NaN reaches a gradient.
+    some, mean = jnp.where(k > 0, k, 1), jnp.where(k > 0, rate, 1)
+    gap = some - mean
+    v = gap / (some + mean)
+    odd = tuple(1 / n for n in range(3, 23 if is_double(v) else 13, 2))
+    series = gap * v + 2 * some * v**3 * polynomial(odd, v * v)
+    deviance = jnp.where(jnp.abs(v) < 0.2, series, some * jnp.log(some / mean) - gap)
+    value = -deviance - stirling_error(some) - jnp.log(2 * math.pi * some) / 2
+    return jnp.where(k > 0, value, -rate)
+
+
+def log_binomial(successes: Array, failures: Array, p: Array, q: Array) -> Array:
+    """The binomial log-probability, as that of two Poisson counts given their sum. q is 1 − p."""
+    trials = successes + failures
+    both = log_poisson(successes, trials * p) + log_poisson(failures, trials * q)
+    return both - log_poisson(trials, trials)
