@@ -57,7 +57,7 @@ def _gamma_against_efax(family: ef.Family) -> Contest:
 
 def _beta_against_efax() -> Contest:
     x = _compositions(20_000, 2)[..., 0]
-    peer = _efax("BetaNP", x[..., None], lambda natural: natural.alpha_minus_one[:, 0])
+    peer = _efax("BetaNP", x, lambda natural: natural.alpha_minus_one[:, 0])
     return Contest(_ours(ef.families.beta(), jnp.asarray(x)), peer, offset=1)
 
 

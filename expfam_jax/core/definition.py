@@ -93,6 +93,10 @@ def _cast(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
 
 
+def _of_mean(limit: _Limit | None) -> Callable[[PyTree, Array, Array], dict[str, Any]] | None:
+    return None if limit is None else lambda t, low, high: limit(t)
+
+
 class Boundary(NamedTuple):
     """Where a family has no maximum likelihood estimate, said exactly so that no search is needed.
 
@@ -109,12 +113,12 @@ class Boundary(NamedTuple):
     @classmethod
     def constant_data(cls, limit: _Limit | None = None) -> "Boundary":
         """There is no estimate when all rows are equal. `limit` takes the mean of T alone."""
-        return cls(lambda t, low, high: (low == high).all(), limit and (lambda t, *_: limit(t)))
+        return cls(lambda t, low, high: (low == high).all(), _of_mean(limit))
 
     @classmethod
     def least(cls, x: float, limit: _Limit | None = None) -> "Boundary":
         """For T(x) = x: there is no estimate when all rows have the support's least value."""
-        return cls(lambda t, low, high: (t == x) & (high <= x), limit and (lambda t, *_: limit(t)))
+        return cls(lambda t, low, high: (t == x) & (high <= x), _of_mean(limit))
 
 
 @dataclasses.dataclass(frozen=True)

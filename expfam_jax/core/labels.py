@@ -98,7 +98,7 @@ class Axis:
         """The position of one label; or those of a list of labels or a mask, with their axis."""
         if isinstance(key, slice):
             raise TypeError("Choose by a label, a list of labels or a mask, not by a slice.")
-        if not (isinstance(key, list) or getattr(key, "ndim", 0)):
+        if not (isinstance(key, list) or getattr(key, "ndim", 0) > 0):
             return self._position(key), None
         if getattr(key, "dtype", None) == np.dtype(bool):
             positions = np.arange(len(self))[np.asarray(key)]
