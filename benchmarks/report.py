@@ -60,7 +60,7 @@ def chart(timings: list[Timing], path: Path) -> None:
     axes.scatter(*zip(*floors, strict=True), marker="|", s=400, color="black", label="floor")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(
-        xscale="log", xlim=(min(1, *ratios) / 3, max(ratios) * 3), xlabel="the peer's time / ours"
+        xscale="log", xlim=(min(1, *ratios) / 5, max(ratios) * 3), xlabel="the peer's time / ours"
     )
     axes.invert_yaxis()
     axes.legend(loc="lower right", markerscale=0.5)

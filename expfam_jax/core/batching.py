@@ -4,7 +4,9 @@ Blocks keep the work in cache, bound the memory, and stop a slow fit from holdin
 its own block. Their sizes come from a short list, so a new batch size seldom compiles.
 """
 
+import dataclasses
 import functools
+import math
 import os
 import threading
 from collections.abc import Callable, Hashable
@@ -60,6 +62,46 @@ def _allocate(total: int, like: list[np.ndarray]) -> list[np.ndarray]:
     return arrays
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Shifted:
+    """An array that lies `offset` entries into a flat one, which is aligned where it can be.
+
+    NumPy aligns a large array to 16 bytes only, and JAX would copy all of it.
+    """
+
+    flat: Any
+    offset: Any
+    shape: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def around(cls, part: np.ndarray) -> Any:
+        """`part` within the array that it is a view of; `part` itself if it is small or no view."""
+        whole, room = part.base, _ALIGNMENT // part.itemsize
+        if not (
+            isinstance(whole, np.ndarray)
+            and (whole.dtype, whole.flags.forc, part.flags.c_contiguous) == (part.dtype, True, True)
+            and _TASK // 8 <= part.size <= whole.size - room
+        ):
+            return part
+        position = (part.ctypes.data - whole.ctypes.data) // part.itemsize
+        begin = position - part.ctypes.data % _ALIGNMENT // part.itemsize
+        begin = min(max(begin, 0), whole.size - part.size - room)
+        flat = whole.ravel("K")[begin : begin + part.size + room]
+        return cls(flat, np.int32(position - begin), part.shape)
+
+    def cut(self, start: Any, block: int) -> Array:
+        row = math.prod(self.shape[1:])
+        begin = self.offset + row * jnp.minimum(start, self.shape[0] - block)
+        return lax.dynamic_slice_in_dim(self.flat, begin, block * row).reshape(
+            block, *self.shape[1:]
+        )
+
+
+def _is_shifted(node: Any) -> bool:
+    return isinstance(node, _Shifted)
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _run(
     kernel: Callable[..., PyTree],
@@ -72,7 +114,7 @@ def _run(
     span: Int[Array, "2"] | None,
 ) -> PyTree:
     """Run the kernel on the fits from `span[0]` up to `span[1]`, or on all."""
-    total = len(jax.tree.leaves(fits)[0])
+    total = jax.tree.leaves(fits, _is_shifted)[0].shape[0]
 
     def run_block(fits: PyTree) -> PyTree:
         with jax.default_matmul_precision("highest"):
@@ -84,7 +126,12 @@ def _run(
     traced_once = jax.jit(run_block)
 
     def cut(start: Any) -> PyTree:
-        return jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, block), fits)
+        def one(a: Any) -> Array:
+            return (
+                a.cut(start, block) if _is_shifted(a) else lax.dynamic_slice_in_dim(a, start, block)
+            )
+
+        return jax.tree.map(one, fits, is_leaf=_is_shifted)
 
     def store(index: Array, outputs: PyTree) -> PyTree:
         # Slices clamp, so the last block steps back over its neighbour: nothing is padded.
@@ -123,6 +170,8 @@ def map_fits(
     def run(select: Any, span: np.ndarray | None = None) -> PyTree:
         part = fits if select is None else jax.tree.map(lambda a: a[select], fits)
         part = gather(source, *part) if gather else part
+        if len(jax.tree.leaves(part)[0]) > block:
+            part = jax.tree.map(_Shifted.around, part)
         return _run(kernel, static, block, None, part, None, shared, span)
 
     if total <= block:

@@ -61,3 +61,15 @@ def test_long_float32_sums_stay_within_a_tenth_of_a_standard_error(shape, rng):
     single, double = (ef.fit(ef.families.gamma(), a) for a in (jnp.asarray(x), x))
     for name, value in double.params.items():
         assert (np.abs(single.params[name] - value) < 0.1 * double.stderr[name]).all()
+
+
+@pytest.mark.parametrize("skipped", [0, 1, 5])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_views_at_any_alignment(skipped, order, rng):
+    whole = rng.normal(size=(20_011 + skipped, 67))
+    x = whole[skipped:] if order == "C" else np.array(whole.T, order="F").T[skipped:]
+    weights = rng.uniform(size=x.shape)
+    assert_close(ef.fit(NORMAL, x).params["variance"], x.var(1))
+    assert_close(
+        ef.fit(NORMAL, x, weights=weights).params["mean"], np.average(x, 1, weights), atol=1e-14
+    )
