@@ -121,7 +121,9 @@ def _runaway_limit(run: newton.Outcome, unit: Vector, count: Array) -> tuple[Vec
 
     def limit(point: Array, stride: Array, variance: Array, unit: Array) -> Array:
         settled = run.bounded & (variance * unit**2 < 10 * count)
-        return jnp.where(stride != 0, stride * jnp.inf, jnp.where(settled, point, jnp.nan))
+        # An unbounded run ends in rounding, where the last step may point anywhere.
+        heading = jnp.where(run.bounded, stride, point)
+        return jnp.where(stride != 0, heading * jnp.inf, jnp.where(settled, point, jnp.nan))
 
     stride = entrywise(running, run.point, run.step, run.curvature, unit)
     return entrywise(limit, run.point, stride, run.variance, unit), stride
@@ -131,16 +133,18 @@ def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: Arra
     family, definition = problem.family, problem.family.definition
     layout, t = Layout.of(problem.target, batch_ndim=1), to_vectors(problem.target)
     if definition.minimal and definition.start:
-        start = each(declared_start, family, problem.target)
+        start, trusted = each(declared_start, family, problem.target), True
         free, unit = entrywise(lambda a: jnp.ones(a.shape, bool), t), entrywise(jnp.ones_like, t)
     else:
 
-        def search(definition: Definition, target: PyTree) -> tuple[PyTree, PyTree, PyTree]:
+        def search(definition: Definition, target: PyTree) -> tuple[PyTree, ...]:
             anchor = find_anchor(definition, layout, tolerance.dtype)
             start = choose_start(definition, anchor, target)
-            return start, layout.unravel(anchor.free), layout.unravel(anchor.scale)
+            # If the Hessian fails at such a start, rounding is to blame and not the start.
+            trusted = anchor.found | (definition.start is not None)
+            return start, trusted, layout.unravel(anchor.free), layout.unravel(anchor.scale)
 
-        start, *described = each(search, family, problem.target)
+        start, trusted, *described = each(search, family, problem.target)
         free, unit = map(to_vectors, described)
     size = to_vectors(problem.size)
 
@@ -171,7 +175,7 @@ def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: Arra
         limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.mass))
         eta, drift = select(no_mle, tuple(limits), (eta, drift))
         value = jnp.where(no_mle & ~run.bounded, -jnp.inf, value)
-        started = jnp.isfinite(run.decrement)
+        started = jnp.isfinite(run.decrement) | trusted & jnp.isfinite(run.value)
         status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status, Status.MAX_ITER))
         (value, eta), n_iter = nan_unless(started, (value, eta)), n_iter * started
     published = each(_publish, family, problem.frame, each(Definition.params, family, eta), eta)

@@ -26,7 +26,7 @@ from expfam_jax.numerics.linalg import (
 
 _PATIENCE = 30  # trials in a row without progress, enough to shrink a step by 4³⁰
 _STREAK = 4  # moves with fading curvature that show a runaway, once it has ended in rounding
-_LONG_STREAK = 40  # the same, for a run that was cut off
+_LONG_RUN = 200  # a run that was cut off sooner may only have had far to go
 _PROBE = 4.0  # the length of the closing probe, in tolerances
 _LONGEST_PROBE = 0.05  # over a longer one, a skewed family's gradient is not linear
 
@@ -102,25 +102,39 @@ def _iterate(point: Vector, at: Expansion, free: Vector, gradient_size: Vector) 
 
 
 def _judge(
-    old: _Iterate, new: _Iterate, share: Float[Array, " fits"]
+    old: _Iterate, new: _Iterate, share: Float[Array, " fits"], free: Vector
 ) -> tuple[Bool[Array, " fits"], Float[Array, " fits"]]:
     """Whether to accept a `share` of the old step, and the ratio of the curvatures at its ends.
 
     Outside its domain a function such as the stock `gammaln` is finite and convex again. A move
-    across the pole shows itself in slopes that are too close for the curvature at its ends.
+    across the pole shows itself in slopes that are too close for the curvature at its ends. Where
+    other coordinates mask that, it shows in one coordinate's slope or curvature, which leaps.
     """
     # Slopes are per unit of the step, on which the old slope is −λ² and the old curvature λ².
     unit = old.decrement**2
     slope = dot(new.at.gradient, old.step)
     ratio = dot(times(new.at.hessian, old.step), old.step) / unit
     connected = slope + unit >= 0.6 * share * unit * jnp.sqrt(ratio)
-    # Near the minimum the values differ by less than their rounding, but the slopes still tell.
-    quadratic = (ratio > 0.5) & (ratio < 2) & (slope < 0.5 * unit)
-    rise = new.at.value - old.at.value
-    slack = 16 * jnp.finfo(rise.dtype).eps * (1 + old.at.value_size + new.at.value_size)
-    descends = (rise <= slack - 1e-4 * share * unit) & (slope < 8 * unit)
-    above_tangents = (rise >= -share * unit - slack) & (rise <= share * slope + slack)
-    accept = connected & (quadratic | (descends & above_tangents))
+
+    def is_gentle(free: Array, slope0: Array, slope1: Array, curve0: Array, curve1: Array) -> Array:
+        reach = (8 * share * old.decrement + 0.03) ** 2 * curve0
+        return ~free | (curve1 < 40 * curve0) & ((slope1 - slope0) ** 2 < reach)
+
+    ends = old.at.gradient, new.at.gradient, diagonal(old.at.hessian), diagonal(new.at.hessian)
+    connected &= every(entrywise(is_gentle, free, *ends))
+    eps, rise = jnp.finfo(unit.dtype).eps, new.at.value - old.at.value
+    slack = 16 * eps * (1 + old.at.value_size + new.at.value_size)
+    below_a_tangent = jnp.maximum(-share * unit - rise, rise - share * slope)
+    descends = (
+        (rise <= slack - 1e-4 * share * unit) & (slope < 8 * unit) & (below_a_tangent <= slack)
+    )
+    # Near the minimum, rounding inside the function can drown the change in its value. The slopes
+    # still tell, so there the values need only be roughly right.
+    nearby = entrywise(
+        lambda a, b: 4 * jnp.abs(b - a) < jnp.maximum(jnp.abs(a), 1), old.point, new.point
+    )
+    quadratic = (ratio > 0.5) & (ratio < 2) & (slope < 0.5 * unit) & every(nearby)
+    accept = connected & (descends | quadratic & (below_a_tangent <= slack + 64 * eps**0.5))
     return accept & jnp.isfinite(new.decrement), ratio
 
 
@@ -145,9 +159,18 @@ def _probe(
         return jnp.where(covariance < 0, -size, size)
 
     wanted = entrywise(change, free, diagonal(inverted), inverted[0])
-    moved = objective(_along(last.point, times(inverted, wanted), 1)).gradient
-    missed = _along(_along(moved, last.at.gradient, -1), wanted, -1)
-    follows = entrywise(lambda m, w: jnp.abs(m) <= 0.25 * jnp.abs(w), missed, wanted)
+    move = times(inverted, wanted)
+    there = objective(_along(last.point, move, 1))
+    expected = entrywise(lambda here, far: (here + far) / 2, wanted, times(there.hessian, move))
+    missed = _along(_along(there.gradient, last.at.gradient, -1), expected, -1)
+    # In float32 a Hessian that changes much over the move is more likely noisy than skewed.
+    bend = 0.5 if length.dtype.itemsize == 8 else 0.15
+    follows = entrywise(
+        lambda m, w, e: (jnp.abs(m) <= 0.25 * jnp.abs(w)) & (jnp.abs(e - w) <= bend * jnp.abs(w)),
+        missed,
+        wanted,
+        expected,
+    )
 
     def is_solved(residual: Array, rounding: Array, curvature: Array) -> Array:
         scale = jnp.sqrt(jnp.abs(curvature))
@@ -184,23 +207,24 @@ def minimize(
         share = jnp.minimum(state.radius / old.decrement, 1)
         point = _along(old.point, old.step, share)
         new = _iterate(point, objective(point), free, gradient_size)
-        accept, ratio = _judge(old, new, share)
+        accept, ratio = _judge(old, new, share, free)
         moved = accept & ~first & state.active
-        # On the way to infinity the decrement vanishes too, so while the curvature fades the
-        # tolerance stays ahead of it.
+        length = share * old.decrement
         fades = moved & (ratio < 0.7) & (new.decrement < len(start) ** 0.5 + 1)
         moved, fades = lax.optimization_barrier((moved, fades))
-        target = jnp.where(fades, jnp.minimum(tolerance, 0.02 * old.decrement), state.tolerance)
+        # The tolerance stays well inside the last move over which the curvature changed. On the
+        # way to infinity the decrement vanishes too, and so it never catches up.
+        bends = fades | moved & (ratio > 1.5)
+        target = jnp.where(bends, jnp.minimum(tolerance, 0.02 * length), state.tolerance)
         current = entrywise(lambda a, b: jnp.where(moved | first, a, b), new, old)
         decrement, noise = current.decrement, current.noise
 
         shrink = decrement / old.decrement
-        vanishes = fades & (old.decrement < 0.15) & (shrink > 0.4) & (shrink < 0.95)
+        vanishes = fades & (old.decrement < 0.15) & (shrink > 0.4) & (shrink < 0.85)
         fading = (state.fading + fades) * (fades | ~moved)
         # A curvature that rose says what share of the way to a pole was covered: aim for 0.8.
         growth = jnp.where(moved, 0.8 / jnp.maximum(1 - lax.rsqrt(ratio), 0.2), 0.25)
-        length = share * old.decrement
-        progress = (decrement < 0.9 * state.least_decrement) | (moved & (length > 0.1))
+        progress = (decrement < 0.9 * state.least_decrement) | moved & (length * decrement > 1e-4)
         idle, n_iter = jnp.where(progress, 0, state.idle + 1), state.n_iter + state.active
         polished = (decrement <= jnp.maximum(polish * target, noise)) | ~progress
         drowned = (noise > target) & (decrement <= 30 * noise)
@@ -244,6 +268,8 @@ def minimize(
         n_iter=state.n_iter,
         converged=converged,
         undecided=~converged & resolved & (cut_off | (last.decrement > 1)),
-        runaway=~converged & (state.longest_fading >= jnp.where(cut_off, _LONG_STREAK, _STREAK)),
-        bounded=state.vanishing >= _STREAK,
+        runaway=~converged
+        & (state.longest_fading >= _STREAK)
+        & (~cut_off | (state.n_iter >= _LONG_RUN)),
+        bounded=state.vanishing > _STREAK,
     )

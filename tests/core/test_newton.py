@@ -183,3 +183,25 @@ def test_a_kink_in_the_formula_is_not_taken_for_a_start(norm, rng):
     )
     x = rng.vonmises(2, 3, 40)
     assert_close(ef.fit(family, x).eta, np.array(ef.fit(ef.families.von_mises(), x).eta))
+
+
+def test_a_weak_coordinate_does_not_cross_a_pole_behind_a_strong_one(precision, rng):
+    """With a tiny `a`, the pole in `b` is a small part of the whole function."""
+    family = ef.Family(
+        lambda eta: gammaln(eta[0]) + gammaln(eta[1]) - gammaln(eta[0] + eta[1]),
+        CASES["beta"].family.statistic,
+    )
+    ab = 10 ** rng.uniform(-3, 0, (2, 20_000))
+    found = np.array(
+        family.natural_from_mean(precision(tuple(special.digamma(ab) - special.digamma(ab.sum(0)))))
+    )
+    answered = ~np.isnan(found).any(0)
+    assert answered.mean() >= (1 if precision.double else 0.9)
+    assert_close(found[:, answered], ab[:, answered], 1e-7 if precision.double else 0.02)
+
+
+def test_a_very_skewed_family_passes_the_probe(rng):
+    mean = 10 ** rng.uniform(-6, 6, 1000)
+    shape = mean * 10 ** rng.uniform(-5, -4, 1000)
+    eta = CASES["inverse_gaussian"].family.natural_from_mean((mean, 1 / mean + 1 / shape))
+    assert_close(eta, (-shape / (2 * mean**2), -shape / 2), 1e-5)
