@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from expfam_jax.core.intake import floats
 from expfam_jax.core.mode import enter
-from expfam_jax.numerics import special
+from expfam_jax.numerics.special import bessel, gamma, logexp
 
 __all__ = [
     "betaln",
@@ -40,11 +40,11 @@ def _public(function: Callable[_P, Array]) -> Callable[_P, Array]:
     return in_callers_mode
 
 
-betaln = _public(special.betaln)
-digamma = _public(special.digamma)
-gammaln = _public(special.gammaln)
-log1mexp = _public(special.log1mexp)
-log_i0 = _public(special.log_i0)
-log_i0_sqrt = _public(special.log_i0_sqrt)
-polygamma = _public(special.polygamma)
-softplus = _public(special.softplus)
+betaln = _public(gamma.betaln)
+digamma = _public(gamma.digamma)
+gammaln = _public(gamma.gammaln)
+log1mexp = _public(logexp.log1mexp)
+log_i0 = _public(bessel.log_i0)
+log_i0_sqrt = _public(bessel.log_i0_sqrt)
+polygamma = _public(gamma.polygamma)
+softplus = _public(logexp.softplus)

@@ -74,13 +74,14 @@ def _objective(definition: Definition, eta: PyTree, target: PyTree) -> Float[Arr
     return definition.A(eta) - inner(eta, target)
 
 
-def _publish(definition: Definition, frame: Frame, params: Params, eta: PyTree) -> tuple[Any, Any]:
+def publish(definition: Definition, frame: Frame, params: Params, eta: PyTree) -> tuple[Any, Any]:
     """The named and natural parameters of the data as given, from those in the frame."""
     params = definition.carry(params, frame)
     return params, definition.natural(params) if definition.centring else definition.symmetrise(eta)
 
 
-def _closed(definition: Definition, target: PyTree) -> tuple[Params, PyTree]:
+def closed_fit(definition: Definition, target: PyTree) -> tuple[Params, PyTree]:
+    """The named and natural parameters in the frame, by the closed form."""
     assert definition.closed_form is not None
     params = OrderedDict(definition.closed_form(target))
     return params, definition.natural(params)
@@ -90,13 +91,13 @@ def _by_closed_form(
     definition: Definition, target: PyTree, size: PyTree, frame: Frame, tolerance: Float[Array, ""]
 ) -> Solution:
     layout, t = Layout.of(target), ravel(target)
-    params, eta = _closed(definition, target)
+    params, eta = closed_fit(definition, target)
     value = _objective(definition, eta, target)
 
     def squared_noise(signs: Array) -> Array:
         # The closed form's Jacobian is the inverse of the information.
         rounding = layout.unravel(jnp.finfo(t.dtype).eps * signs * ravel(size))
-        _, moved = jax.jvp(lambda t: _closed(definition, t)[1], (target,), (rounding,))
+        _, moved = jax.jvp(lambda t: closed_fit(definition, t)[1], (target,), (rounding,))
         return jnp.abs(inner(rounding, moved))
 
     index = jnp.arange(layout.size)
@@ -104,7 +105,7 @@ def _by_closed_form(
     resolved = jnp.isfinite(value) & (jax.vmap(squared_noise)(signs).max() <= tolerance**2)
     status = jnp.where(resolved, Status.CONVERGED, Status.IMPRECISE)
     still = jax.tree.map(jnp.zeros_like, eta)
-    published = _publish(definition, frame, params, eta)
+    published = publish(definition, frame, params, eta)
     free = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, bool), eta)
     return Solution(status, jnp.int32(0), eta, still, free, value, *published)
 
@@ -178,7 +179,7 @@ def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: Arra
         started = jnp.isfinite(run.decrement) | trusted & jnp.isfinite(run.value)
         status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status, Status.MAX_ITER))
         (value, eta), n_iter = nan_unless(started, (value, eta)), n_iter * started
-    published = each(_publish, family, problem.frame, each(Definition.params, family, eta), eta)
+    published = each(publish, family, problem.frame, each(Definition.params, family, eta), eta)
     return Solution(status, n_iter, local, drift, layout.from_vectors(free), value, *published)
 
 
@@ -187,11 +188,11 @@ def _at_boundary(definition: Definition, problem: Problem, found: Solution) -> S
     assert definition.boundary is not None
     _, target, _, frame, low, high, _ = problem
     limit = definition.boundary.limit
-    limits = limit(target, low, high) if limit else _closed(definition, target)[0]
+    limits = limit(target, low, high) if limit else closed_fit(definition, target)[0]
     dtype = found.value.dtype
     eps = float(jnp.finfo(dtype).eps)
     local = OrderedDict((name, jnp.asarray(v, dtype)) for name, v in limits.items())
-    params, eta = _publish(definition, frame, local, definition.natural(local))
+    params, eta = publish(definition, frame, local, definition.natural(local))
     found = found._replace(status=jnp.asarray(Status.NO_MLE), params=params)
     if definition.limits_are_spikes:
         eta = jax.tree.map(lambda leaf: jnp.where(jnp.isinf(leaf), leaf, jnp.nan), eta)
@@ -245,7 +246,7 @@ def attach(problem: Problem, solution: Solution) -> Solution:
         definition: Definition, target: PyTree, frame: Frame, s: Solution
     ) -> Solution:
         if definition.closed_form:
-            params, eta = _closed(definition, target)
+            params, eta = closed_fit(definition, target)
         else:
             layout, free = Layout.of(target), ravel(s.free)
 
@@ -259,7 +260,7 @@ def attach(problem: Problem, solution: Solution) -> Solution:
 
             eta = layout.unravel(lax.custom_root(score, ravel(s.local), lambda _, at: at, divide))
             params = definition.params(eta)
-        params, published = _publish(definition, frame, params, eta)
+        params, published = publish(definition, frame, params, eta)
         value = _objective(definition, eta, target)
         return s._replace(local=eta, value=value, params=params, eta=published)
 

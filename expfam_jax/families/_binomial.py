@@ -11,7 +11,8 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.numerics.special import gammaln, softplus
+from expfam_jax.numerics.special.gamma import gammaln
+from expfam_jax.numerics.special.logexp import softplus
 from expfam_jax.numerics.special.poisson import log_binomial
 
 

@@ -11,7 +11,8 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics import draws
-from expfam_jax.numerics.special import betaln, gammaln, log1mexp
+from expfam_jax.numerics.special.gamma import betaln, gammaln
+from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
 

@@ -9,7 +9,7 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.numerics.special import betaln, gammaln
+from expfam_jax.numerics.special.gamma import betaln, gammaln
 
 
 def _start(mean_log: Float[Array, " k"]) -> Float[Array, " k"]:

@@ -9,7 +9,7 @@ from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.numerics.special import gammaln
+from expfam_jax.numerics.special.gamma import gammaln
 from expfam_jax.numerics.special.series import polynomial
 
 # A least-squares fit of (exact shape) / (rough shape), as a polynomial in 1 / (1 + rough shape).

@@ -12,7 +12,7 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.numerics.special import gammaln
+from expfam_jax.numerics.special.gamma import gammaln
 from expfam_jax.numerics.special.poisson import log_poisson
 
 

@@ -11,7 +11,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics import draws
-from expfam_jax.numerics.special import log_i0_sqrt
+from expfam_jax.numerics.special.bessel import log_i0_sqrt
 
 _Pair = tuple[Array, Array]
 

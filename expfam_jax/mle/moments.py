@@ -26,9 +26,8 @@ class Moments(NamedTuple):
     low: Float[Array, "*event"]
     high: Float[Array, "*event"]
     statistic: PyTree  # the mean of T, in the frame
-    log_h: Float[
-        Array, ""
-    ]  # the mean of log h, in the frame; given `log_density`, of that at `_own_fit`
+    # The mean of log h in the frame; given a `log_density`, the mean of that at `_own_fit`.
+    log_h: Float[Array, ""]
 
     @property
     def mass(self) -> Float[Array, ""]:
@@ -71,6 +70,11 @@ def mean_log_density(definition: Definition, moments: Moments, eta: PyTree) -> F
     return moments.log_h + (density(eta, moments.centre) - density(own, moments.centre))
 
 
+def _no_rows(like: Moments) -> Moments:
+    zeros = jax.tree.map(jnp.zeros_like, like)
+    return zeros._replace(low=zeros.low + jnp.inf, high=zeros.high - jnp.inf)
+
+
 def _settle(definition: Definition, moments: Moments, valid: Bool[Array, ""]) -> Moments:
     """Make constant data exact, and give no rows and bad rows their one form each."""
     constant = (moments.low == moments.high).all()
@@ -79,12 +83,8 @@ def _settle(definition: Definition, moments: Moments, valid: Bool[Array, ""]) ->
     moments = moments._replace(statistic=select(constant, snapped, moments.statistic))
     empty = moments.count == 0
     valid &= empty | all_finite(moments)
-    blank = jax.tree.map(jnp.zeros_like, moments)
-    blank = blank._replace(
-        count=jnp.where(valid, blank.count, jnp.nan),
-        low=blank.low + jnp.inf,
-        high=blank.high - jnp.inf,
-    )
+    blank = _no_rows(moments)
+    blank = blank._replace(count=jnp.where(valid, blank.count, jnp.nan))
     return select(valid & ~empty, moments, blank)
 
 
@@ -178,8 +178,7 @@ def _of_moments(
     definition: Definition, parts: Moments, present: Bool[Array, " n"] | None
 ) -> Moments:
     keep = parts.count != 0 if present is None else present & (parts.count != 0)
-    blank = jax.tree.map(jnp.zeros_like, parts)
-    parts = select(keep, parts, blank._replace(low=blank.low + jnp.inf, high=blank.high - jnp.inf))
+    parts = select(keep, parts, _no_rows(parts))
     (count, share), (mass, mass_share) = _shares(parts.count), _shares(parts.mass)
     low, high = parts.low.min(0), parts.high.max(0)
     mean = _mean(parts.centre, share)

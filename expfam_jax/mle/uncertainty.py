@@ -20,6 +20,7 @@ from expfam_jax.core.definition import (
     to_vectors,
 )
 from expfam_jax.core.gradients import gate, nan_unless, select
+from expfam_jax.core.inversion import closed_fit, publish
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Matrix, Vector, entrywise
@@ -63,12 +64,10 @@ def _linearise(
 
     def on_one(family: Defined, frame: Frame, flat: Vector) -> PyTree:
         definition, at = family.definition, layout.unravel(flat)
-        exact = definition.closed_form
-        params = definition.carry(exact(at) if exact else definition.params(at), frame)
-        derived = exact or definition.centring
-        return quantity(
-            params, definition.natural(params) if derived else definition.symmetrise(at)
+        local = (
+            closed_fit(definition, at) if definition.closed_form else (definition.params(at), at)
         )
+        return quantity(*publish(definition, frame, *local))
 
     value, push = jax.linearize(
         lambda at: jax.vmap(on_one, (0, 0, -1), -1)(family, fit.frame, at), point
