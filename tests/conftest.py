@@ -4,6 +4,14 @@ import numpy as np
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--every-family",
+        action="store_true",
+        help="give all families the slower tests, which otherwise go to one of each kind",
+    )
+
+
 class Precision:
     """One of the two ways in: NumPy in float64, or JAX arrays in float32."""
 

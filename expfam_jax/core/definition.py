@@ -144,6 +144,9 @@ class Definition:
     centring: Centring | None = None
     log_density: Callable[[PyTree, Float[Array, "*event"]], Float[Array, ""]] | None = None
     weighted_sum: Callable[[Float[Array, "n *event"], Float[Array, " n"]], PyTree] | None = None
+    log_tails: Callable[[PyTree, Float[Array, ""]], tuple[Array, Array]] | None = None
+    inverse_cdf: Callable[[PyTree, Float[Array, ""]], Float[Array, ""]] | None = None
+    entropy: Callable[[PyTree], Float[Array, ""]] | None = None
 
     def __post_init__(self) -> None:
         if not (callable(self.log_partition) and callable(self.statistic)):

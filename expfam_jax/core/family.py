@@ -77,6 +77,10 @@ class Family:
         log_density: `(eta, x)` to the log-density, in a form whose terms do not cancel. T must be
             linear in x, and the form must hold between the points of the support too.
         weighted_sum: `(rows, weights)` to Σ wᵢ T(xᵢ), where that is faster than row by row.
+        log_tails: `(eta, x)` to log P(X ≤ x) and log P(X > x), for an x of the support that is
+            below its upper end. Where it gives NaN, the tails are summed or integrated.
+        inverse_cdf: `(eta, q)` to the quantile, for 0 < q < 1.
+        entropy: η to the entropy. Only a family of vectors with a varying h needs it.
 
     >>> import expfam_jax as ef
     >>> poisson = ef.Family(log_partition=jnp.exp, statistic=lambda x: x)

@@ -15,6 +15,16 @@ from tests.families.registry import REGISTRY
 ROWS = 200
 
 
+# These tests are of code that all families share, so by default one of each kind gets them.
+in_depth = pytest.mark.usefixtures("_in_depth")
+
+
+@pytest.fixture
+def _in_depth(entry, request):
+    if not (entry.in_depth or request.config.getoption("--every-family")):
+        pytest.skip("needs --every-family")
+
+
 @pytest.fixture(params=REGISTRY, scope="module")
 def entry(request):
     yield REGISTRY[request.param]
@@ -108,6 +118,7 @@ def test_fit_is_the_maximum_of_scipys_likelihood(entry, rng):
     assert_close(flat(result.stderr), np.linalg.norm(jacobian, axis=0) / 2e-4, 1e-6)
 
 
+@in_depth
 def test_a_and_t_alone_give_the_same_fit(entry, rng):
     family, x = entry.family, entry.draw(rng, ROWS)
     if family.definition.exposure:
@@ -116,6 +127,7 @@ def test_a_and_t_alone_give_the_same_fit(entry, rng):
     assert_close(ef.fit(bare, x).eta, ef.fit(family, x).eta, atol=1e-11)
 
 
+@in_depth
 def test_float32_agrees_with_float64_under_jit(entry, rng):
     x = entry.draw(rng, (3, ROWS)).astype(np.float32)
     single = jax.jit(ef.fit)(entry.family, jnp.asarray(x))
@@ -123,6 +135,7 @@ def test_float32_agrees_with_float64_under_jit(entry, rng):
     assert_same_fit(single, ef.fit(entry.family, x), 5e-4)
 
 
+@in_depth
 def test_order_weights_merging_and_groups_leave_the_fit_alone(entry, rng):
     family, x = entry.family, entry.draw(rng, 100)
     counts = rng.integers(0, 4, len(x))
@@ -138,6 +151,14 @@ def test_order_weights_merging_and_groups_leave_the_fit_alone(entry, rng):
     assert_same_fit(ef.fit(family, both[order], groups=order >= len(rows))[False], expected)
 
 
+def test_summaries_of_unlike_halves_merge(entry, rng):
+    family, x = entry.family, entry.draw(rng, ROWS)
+    x = x[np.argsort(x.reshape(ROWS, -1)[:, 0])]
+    merged = ef.summarize(family, x[:100]) + ef.summarize(family, x[100:])
+    assert_same_fit(ef.fit(family, merged), ef.fit(family, x))
+
+
+@in_depth
 def test_a_prior_acts_as_rows(entry, rng):
     family, x = entry.family, entry.draw(rng, ROWS)
     if family.definition.exposure:
@@ -163,6 +184,7 @@ def test_a_failed_fit_is_named_and_disturbs_no_other(entry, precision, rng):
         ef.fit(entry.family, precision(x[1]))
 
 
+@in_depth
 def test_gradient_in_the_weights_matches_finite_differences(entry, rng):
     x, direction = entry.draw(rng, ROWS), rng.normal(size=ROWS)
 
