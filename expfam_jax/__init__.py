@@ -8,6 +8,9 @@ from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.status import FitWarning, Status
+from expfam_jax.families._curved import curved
+from expfam_jax.families._product import independent, product
+from expfam_jax.families._truncated import truncated
 from expfam_jax.mle.fit import fit
 from expfam_jax.mle.result import Estimate, FitResult
 from expfam_jax.mle.summary import Summary, summarize
@@ -24,10 +27,14 @@ __all__ = [
     "Prior",
     "Status",
     "Summary",
+    "curved",
     "families",
     "family_factory",
     "fit",
+    "independent",
+    "product",
     "special",
     "summarize",
     "support",
+    "truncated",
 ]

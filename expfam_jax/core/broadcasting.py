@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,8 @@ from expfam_jax.core.mode import Mode
 
 _HELD_AT_ONCE = 2**22  # numbers: a larger job is cut along its longest axis
 _WIDEST_EVENT = 512  # the search for an observation's size, where η alone is given, ends here
+
+_Kind = Literal["point", "named", "mean"]  # the methods' parameter, its named form, or a mean of T
 
 
 class Batched(NamedTuple):
@@ -64,31 +66,35 @@ def reshape_batch(tree: PyTree, batch_ndim: int, batch: tuple[int, ...]) -> PyTr
 
 
 @functools.lru_cache(maxsize=1024)
-def _layout(structure: Any, event: tuple[int, ...], named: bool) -> Layout:
+def _layout(structure: Any, event: tuple[int, ...], kind: _Kind) -> Layout:
     def shaped(fixed: list[jax.Array], x: jax.Array) -> PyTree:
         definition = structure.unflatten(fixed).definition
-        return dict(definition.params(definition.T(x))) if named else definition.T(x)
+        point, curve = definition.T(x), definition.curve
+        if curve and kind != "mean":
+            point = curve.layout.unravel(jnp.asarray(curve.init, x.dtype))
+        return dict(definition.params(point)) if kind == "named" else point
 
     number, x = (jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in ((), event))
     return Layout.of(jax.eval_shape(shaped, [number] * structure.num_leaves, x))
 
 
-def layout_of(family: Defined, event: tuple[int, ...]) -> Layout:
-    """The layout of T and η, for observations of shape `event`."""
-    return _layout(jax.tree.structure(family), event, False)
+def layout_of(family: Defined, event: tuple[int, ...], kind: _Kind = "mean") -> Layout:
+    """The layout of T, or of another kind of parameter, for observations of shape `event`."""
+    return _layout(jax.tree.structure(family), event, kind)
 
 
-def _layouts(family: Defined, sizes: Any, named: bool) -> Iterator[Layout]:
-    """The layouts for observations of each size that the statistic accepts."""
-    ndim, structure = family.definition.event_ndim, jax.tree.structure(family)
+def events(family: Defined, sizes: Any = ()) -> Iterator[tuple[int, ...]]:
+    """The shapes of observation that the statistic accepts, these sizes first."""
+    ndim = family.definition.event_ndim
     if ndim == 0:
-        yield _layout(structure, (), named)
+        yield ()
         return
     for size in dict.fromkeys((*sizes, *range(2, _WIDEST_EVENT))):
         try:
-            yield _layout(structure, (size,) * ndim, named)
+            layout_of(family, (size,) * ndim)
         except (TypeError, ValueError, IndexError):
             continue
+        yield (size,) * ndim
 
 
 def parameters(
@@ -98,13 +104,27 @@ def parameters(
     role: str,
     *,
     event: tuple[int, ...] | None = None,
-    named: bool = False,
+    kind: _Kind = "point",
 ) -> Batched:
-    """`value` as a batch of points shaped like T or, if `named`, like the named parameters."""
-    known = [] if event is None else [layout_of(family, event)]
-    example = next(iter(known or _layouts(family, (), named)), None)
-    if example is None:
+    """`value` as a batch of parameters of this kind."""
+    return parameters_and_event(mode, family, value, role, event=event, kind=kind)[0]
+
+
+def parameters_and_event(
+    mode: Mode,
+    family: Defined,
+    value: PyTree,
+    role: str,
+    *,
+    event: tuple[int, ...] | None = None,
+    kind: _Kind = "point",
+) -> tuple[Batched, tuple[int, ...]]:
+    """The same, and the shape of an observation, which follows from that of a parameter."""
+    known = [] if event is None else [event]
+    first = next(iter(known or events(family)), None)
+    if first is None:
         raise ValueError("The statistic accepts no observation of the sizes that were tried.")
+    example = layout_of(family, first, kind)
     wanted = f"{role} must be {example.describe()}, after any batch axes."
     if isinstance(value, list) and example.structure.children():
         value = value if example.structure.node_data()[0] is list else tuple(value)
@@ -114,15 +134,18 @@ def parameters(
         raise ValueError(wanted) from None
     leaves = [intake.floats(mode, leaf, role) for leaf in leaves]
     sizes = [leaf.shape[-1] + more for leaf in leaves if leaf.ndim for more in (0, 1)]
-    for layout in known or _layouts(family, sizes, named):
+    for shape in known or events(family, sizes):
+        layout = layout_of(family, shape, kind)
         pairs = zip(leaves, layout.shapes, strict=True)
         if all(not core or leaf.shape[-len(core) :] == core for leaf, core in pairs):
-            return Batched(layout.structure.unflatten(leaves), tuple(map(len, layout.shapes)))
+            ranks = tuple(map(len, layout.shapes))
+            return Batched(layout.structure.unflatten(leaves), ranks), shape
     raise ValueError(f"{wanted} It has shapes {[leaf.shape for leaf in leaves]}.")
 
 
 def observations(mode: Mode, definition: Definition, x: Any) -> tuple[Batched, tuple[int, ...]]:
     """`x` as a batch of observations, and the shape of one."""
+    x = intake.as_pairs(x) if definition.is_complex else x
     x, ndim = intake.floats(mode, x, "x"), definition.event_ndim
     if x.ndim < ndim:
         raise ValueError(f"One observation has {ndim} axes, but x has shape {x.shape}.")
@@ -142,11 +165,12 @@ def _in_blocks(function: Callable[..., PyTree], in_axes: Any, block: int) -> Cal
     return mapped
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _vectorised(
     function: Callable[..., PyTree],
     static: tuple[Hashable, ...],
     ranks: tuple[int, ...],
+    work: int,
     *trees: PyTree,
 ) -> PyTree:
     leaves, structure = jax.tree.flatten(trees)
@@ -160,7 +184,7 @@ def _vectorised(
     batch = np.broadcast_shapes(*shapes)
     shapes = [(1,) * (len(batch) - len(shape)) + shape for shape in shapes]
     cores = (math.prod(a.shape[a.ndim - r :]) for a, r in zip(leaves, ranks, strict=True))
-    cost = math.prod(batch) * max(cores)
+    cost = math.prod(batch) * max(work, *cores)
     mapped: Callable[..., PyTree] = on_one
     for axis in reversed(range(len(batch))):
         in_axes = [None if shape[axis] == 1 else 0 for shape in shapes]
@@ -182,9 +206,14 @@ def apply(
     family: Defined,
     *arguments: Batched,
     static: tuple[Hashable, ...] = (),
+    work: int = 0,
 ) -> PyTree:
-    """`function(definition, *static, *arguments)` over the broadcast batch."""
+    """`function(definition, *static, *arguments)` over the broadcast batch.
+
+    `work` is how many numbers one call holds, where that is more than A does.
+    """
+    work = 16 * max(work, family.definition.work)
     everything = (Batched.scalars(mode.floats(family)), *arguments)
     batch_shape(*(shape for argument in everything for shape in argument.shapes()))
     ranks = tuple(rank for argument in everything for rank in argument.ranks)
-    return mode.output(_vectorised(function, static, ranks, *(a.tree for a in everything)))
+    return mode.output(_vectorised(function, static, ranks, work, *(a.tree for a in everything)))

@@ -1,80 +1,142 @@
-"""What follows from differentiating A, for one parameter."""
+"""What follows from differentiating A, for one parameter. For a curved family that is θ."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
+from expfam_jax.core import measure
 from expfam_jax.core.centring import Frame, Params, frame_of
 from expfam_jax.core.definition import MAX_DENSE, Definition, Layout, inner, ravel
 from expfam_jax.core.gradients import nan_unless
+from expfam_jax.core.measure import Density
 
 
-def _frame_around(definition: Definition, eta: PyTree) -> Frame:
-    """A frame in which the distribution lies near the origin or near 1."""
+def _frame_around(definition: Definition, eta: PyTree) -> Frame | None:
+    """A frame that puts the distribution near 0 or 1, if ⟨η, T⟩ and A can both be huge."""
     centring = definition.centring
-    assert centring is not None
+    if centring is None or not (definition.closed_form or definition.reframe):
+        return None
     location = centring.location(definition.params(eta))
-    kind = "scale" if centring.kind == "scale" else "shift"
-    return frame_of(centring._replace(kind=kind), location, location, location)  # type: ignore[arg-type]
+    return frame_of(centring.without_stretch(), location, location, location)
 
 
 def _into(definition: Definition, frame: Frame, eta: PyTree) -> PyTree:
+    if definition.reframe:
+        return definition.move(eta, frame)
     return definition.natural(definition.carry(definition.params(eta), frame.inverse()))
 
 
-def _is_shifted(definition: Definition) -> bool:
-    """Whether ⟨η, T⟩ and A can both be huge, so that their difference needs a frame."""
-    return definition.centring is not None and definition.closed_form is not None
+def centred(
+    definition: Definition, point: PyTree, wanted: bool = True
+) -> tuple[Definition, PyTree, Frame]:
+    """The full family and η, in the distribution's own frame where that saves digits."""
+    definition, eta = definition.full, definition.eta(point)
+    frame = _frame_around(definition, eta) if wanted else None
+    if frame is None:
+        zero = jnp.zeros((), ravel(eta).dtype)
+        return definition, eta, Frame(zero, zero + 1)
+    return definition.within(frame), _into(definition, frame, eta), frame
 
 
 def natural(definition: Definition, params: Params) -> tuple[PyTree, Bool[Array, ""]]:
     return definition.natural(params), definition.in_range(params)
 
 
-def mean(definition: Definition, eta: PyTree) -> PyTree:
-    value, gradient = jax.value_and_grad(definition.A)(eta)
+def mean(definition: Definition, point: PyTree) -> PyTree:
+    value, gradient = jax.value_and_grad(definition.A)(definition.eta(point))
     return nan_unless(jnp.isfinite(value), gradient)
 
 
-def cumulant(definition: Definition, order: int, eta: PyTree) -> Float[Array, "*d"]:
-    layout = Layout.of(eta)
+def _derivative(definition: Definition, order: int, point: PyTree) -> Float[Array, "*d"]:
+    layout = Layout.of(point)
     if layout.size**order > MAX_DENSE**2:
         raise ValueError(
             f"A cumulant is limited to {MAX_DENSE**2:,} entries; this has {layout.size}^{order}."
         )
-    derivative = jax.grad(lambda flat: definition.A(layout.unravel(flat)))
+
+    def along(flat: Array) -> Array:
+        if definition.curve:
+            return definition.on_tangent(layout.unravel(flat), point)
+        return definition.A(layout.unravel(flat))
+
+    derivative = jax.grad(along)
     for _ in range(order - 1):
         derivative = jax.jacfwd(derivative)
-    return nan_unless(jnp.isfinite(definition.A(eta)), derivative(ravel(eta)))
+    at = jnp.zeros_like(ravel(point)) if definition.curve else ravel(point)
+    return nan_unless(jnp.isfinite(along(at)), derivative(at))
 
 
-def log_prob(definition: Definition, eta: PyTree, x: Float[Array, "*event"]) -> Float[Array, ""]:
-    if not _is_shifted(definition):
-        return definition.log_prob(eta, frame_of(None, x, x, x), x)
-    frame = _frame_around(definition, eta)
-    return definition.log_prob(_into(definition, frame, eta), frame, x)
+def cumulant(definition: Definition, order: int, point: PyTree) -> Float[Array, "*d"]:
+    return _derivative(definition.full, order, definition.eta(point))
 
 
-def score(definition: Definition, eta: PyTree, x: Float[Array, "*event"]) -> PyTree:
+def fisher(definition: Definition, point: PyTree) -> Float[Array, "d d"]:
+    return _derivative(definition, 2, point)
+
+
+def log_prob(definition: Definition, point: PyTree, x: Float[Array, "*event"]) -> Float[Array, ""]:
+    _, eta, frame = centred(definition, point)
+    frame = Frame(*(jnp.broadcast_to(part, x.shape) for part in frame))
+    return definition.full.log_prob(eta, frame, x)
+
+
+def score(definition: Definition, point: PyTree, x: Float[Array, "*event"]) -> PyTree:
     exposure = definition.exposure(x) if definition.exposure else 1
-    residual = jax.tree.map(lambda t, m: exposure * (t - m), definition.T(x), mean(definition, eta))
-    return nan_unless(definition.contains(x), residual)
+    means = mean(definition, point)
+    residual = jax.tree.map(lambda t, m: exposure * (t - m), definition.T(x), means)
+    return nan_unless(definition.contains(x), jax.vjp(definition.eta, point)[1](residual)[0])
 
 
 def kl(definition: Definition, p: PyTree, q: PyTree) -> Float[Array, ""]:
-    if _is_shifted(definition):
-        frame = _frame_around(definition, p)
-        p, q = _into(definition, frame, p), _into(definition, frame, q)
-    at_p, gradient = jax.value_and_grad(definition.A)(p)
-    divergence = definition.A(q) - at_p - inner(gradient, jax.tree.map(jnp.subtract, q, p))
+    full, p, q = definition.full, definition.eta(p), definition.eta(q)
+    if (frame := _frame_around(full, p)) is not None:
+        full, p, q = full.within(frame), _into(full, frame, p), _into(full, frame, q)
+    at_p, gradient = jax.value_and_grad(full.A)(p)
+    divergence = full.A(q) - at_p - inner(gradient, jax.tree.map(jnp.subtract, q, p))
     return jnp.where(divergence < 0, 0, divergence)
 
 
+def _constant_log_h(definition: Definition, x: Float[Array, "*event"]) -> Array | None:
+    try:
+        return jax.vmap(definition.log_h, out_axes=None)(x[None])
+    except ValueError:  # its value depends on the mapped axis
+        return None
+
+
+def entropy(definition: Definition, event: tuple[int, ...], point: PyTree) -> Float[Array, ""]:
+    if (known := definition.full.entropy) is not None:
+        eta = definition.eta(point)
+        return known(eta) + 0 * definition.A(eta)
+    definition, eta, frame = centred(definition, point)
+    stretch = jnp.log(jnp.broadcast_to(frame.scale, event)).sum()
+    log_h = _constant_log_h(definition, jnp.ones(event, stretch.dtype))
+    if log_h is not None:
+        value, means = jax.value_and_grad(definition.A)(eta)
+        return value - inner(eta, means) - log_h + stretch
+    if event and (definition.support is None or measure.listed(definition.support) is None):
+        raise TypeError("A family of vectors whose base measure varies needs an entropy=.")
+    measure.require_measurable(definition.support, "With a base measure that varies, entropy")
+    density, log_total = Density.of(definition, eta)
+
+    def surprise(x: Array) -> Array:
+        log = density.log(x)
+        return jnp.where(log == -jnp.inf, 0, log_total - log)
+
+    return density.mean(surprise) + stretch
+
+
 def sample(
-    definition: Definition, shape: tuple[int, ...], key: PRNGKeyArray, eta: PyTree
+    definition: Definition, shape: tuple[int, ...], key: PRNGKeyArray, point: PyTree
 ) -> Float[Array, "*shape"]:
-    assert definition.sampler is not None
+    definition, eta, frame = centred(definition, point, definition.sampler is None)
+    if definition.sampler is not None:
+        x = definition.sampler(key, eta, shape)
+    else:
+        if definition.event_ndim and not (
+            definition.support and measure.listed(definition.support) is not None
+        ):
+            raise TypeError("A family of vectors needs a sampler=.")
+        measure.require_measurable(definition.support, "Without a sampler=, sample")
+        x = frame.shift + frame.scale * Density.of(definition, eta)[0].draw(key, shape)
     value = definition.A(eta)
-    return jnp.where(jnp.isfinite(value), definition.sampler(key, eta, shape), jnp.nan).astype(
-        value.dtype
-    )
+    return jnp.where(jnp.isfinite(value), x, jnp.nan).astype(value.dtype)

@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 Params = dict[str, Array]
+Kind = Literal["shift", "scale", "affine"]
 
 
 class Frame(NamedTuple):
@@ -35,18 +36,24 @@ class Centring(NamedTuple):
     """What a family needs to say about the variable shift + scale · X, given the same about X.
 
     Attributes:
-        kind: the changes under which the family is closed.
+        kind: the changes under which the family is closed; or a tuple, with one for each column.
         params: `(params, shift, scale)` to its named parameters.
         statistic: `(mean T, shift, scale)` to its mean T.
         location: named parameters to a typical observation.
         log_base_measure: `(mean T, shift, scale)` to the rise in its mean log h.
     """
 
-    kind: Literal["shift", "scale", "affine"]
+    kind: Kind | tuple[Kind | None, ...]
     params: Callable[[Params, Array, Array], Params]
     statistic: Callable[[PyTree, Array, Array], PyTree]
     location: Callable[[Params], Array]
     log_base_measure: Callable[[PyTree, Array, Array], Any] = lambda t, shift, scale: 0.0
+
+    def without_stretch(self) -> "Centring":
+        """For a frame that is chosen from a location alone."""
+        kinds = self.kind if isinstance(self.kind, tuple) else (self.kind,)
+        kinds = tuple("shift" if kind == "affine" else kind for kind in kinds)
+        return self._replace(kind=kinds if isinstance(self.kind, tuple) else kinds[0])  # type: ignore[arg-type]
 
 
 def frame_of(
@@ -56,13 +63,20 @@ def frame_of(
     high: Float[Array, "*event"],
 ) -> Frame:
     """The frame of data with this mean and range. It is a function of these to the last bit."""
-    centre, low, high = lax.stop_gradient((centre, low, high))  # the fit does not depend on it
+    data = lax.stop_gradient((centre, low, high))  # the fit does not depend on it
+    if centring is None or not isinstance(centring.kind, tuple):
+        return _frame(centring and centring.kind, *data)  # type: ignore[arg-type]
+    columns = map(_frame, centring.kind, *data)
+    return Frame(*map(jnp.stack, zip(*columns, strict=True)))
+
+
+def _frame(kind: Kind | None, centre: Array, low: Array, high: Array) -> Frame:
     zero, one = jnp.zeros_like(centre), jnp.ones_like(centre)
-    if centring is None:
+    if kind is None:
         return Frame(zero, one)
-    if centring.kind == "shift":
+    if kind == "shift":
         return Frame(centre, one)
-    if centring.kind == "affine":
+    if kind == "affine":
         shift, scale = centre, jnp.where(high > low, high - low, jnp.abs(centre))
     else:
         # The least value must not underflow once it is divided.

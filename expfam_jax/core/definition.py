@@ -87,7 +87,7 @@ def all_finite(tree: PyTree) -> Bool[Array, ""]:
     return functools.reduce(jnp.logical_and, checks)
 
 
-def _cast(tree: PyTree, like: PyTree) -> PyTree:
+def cast(tree: PyTree, like: PyTree) -> PyTree:
     """A user's function may return booleans or promote to float64; the fit's dtype rules."""
     dtype = jax.tree.leaves(like)[0].dtype
     return jax.tree.map(lambda leaf: jnp.asarray(leaf, dtype), tree)
@@ -121,6 +121,15 @@ class Boundary(NamedTuple):
         return cls(lambda t, low, high: (t == x) & (high <= x), _of_mean(limit))
 
 
+class Curve(NamedTuple):
+    """The part η = natural(θ) of a full family."""
+
+    full: "Definition"
+    natural: Callable[[PyTree], PyTree]
+    layout: Layout  # of θ
+    init: tuple[float, ...]
+
+
 @dataclasses.dataclass(frozen=True)
 class Definition:
     """The arguments of `Family`, which documents them, and what follows from them directly."""
@@ -147,6 +156,14 @@ class Definition:
     log_tails: Callable[[PyTree, Float[Array, ""]], tuple[Array, Array]] | None = None
     inverse_cdf: Callable[[PyTree, Float[Array, ""]], Float[Array, ""]] | None = None
     entropy: Callable[[PyTree], Float[Array, ""]] | None = None
+    steep: bool = True
+    work: int = 0
+    rounding: Callable[[PyTree], Float[Array, ""]] | None = None
+    is_complex: bool = False
+    # The rest belong to families that are made from others.
+    reframe: Callable[[Frame], dict[str, Any]] | None = None  # the fields that a frame changes
+    curve: Curve | None = None
+    factors: Any = None  # the family of every column, or a tuple with that of each
 
     def __post_init__(self) -> None:
         if not (callable(self.log_partition) and callable(self.statistic)):
@@ -165,6 +182,36 @@ class Definition:
     def limits_are_spikes(self) -> bool:
         """Whether the density is known to be unbounded wherever there is no estimate."""
         return self.boundary is not None and not (self.support and self.support.discrete)
+
+    @property
+    def full(self) -> "Definition":
+        return self.curve.full if self.curve else self
+
+    def eta(self, point: PyTree) -> PyTree:
+        """η at the parameter that methods and fits work in, which on a curve is θ."""
+        return self.curve.natural(point) if self.curve else point
+
+    def on_tangent(self, change: PyTree, theta: PyTree) -> Float[Array, ""]:
+        """A along a curve's tangent at θ. Its Hessian at no change is the information about θ."""
+        return self.A(jax.tree.map(jnp.add, *jax.jvp(self.eta, (theta,), (change,))))
+
+    def move(self, eta: PyTree, frame: Frame) -> PyTree:
+        """The η of the frame's local variable, found without the named parameters."""
+        centring = self.centring
+        assert centring is not None
+
+        def exponent(t: PyTree) -> Array:
+            return inner(eta, centring.statistic(t, *frame)) + centring.log_base_measure(t, *frame)
+
+        return jax.grad(exponent)(jax.tree.map(jnp.zeros_like, eta))
+
+    def within(self, frame: Frame) -> "Definition":
+        """The family of the frame's local variable. Most families are their own."""
+        if self.curve and self.centring:
+            full = self.full.within(frame)
+            curve = self.curve._replace(full=full, natural=lambda p: self.move(self.eta(p), frame))
+            return dataclasses.replace(self, log_partition=full.log_partition, curve=curve)
+        return dataclasses.replace(self, **self.reframe(frame)) if self.reframe else self
 
     def symmetrise(self, eta: PyTree) -> PyTree:
         """η with each matrix made symmetric whose statistic is, such as xxᵀ.
@@ -187,7 +234,7 @@ class Definition:
         return jax.tree.map(one, eta, example)
 
     def A(self, eta: PyTree) -> Float[Array, ""]:
-        value = _cast(self.log_partition(self.symmetrise(eta)), eta)
+        value = cast(self.log_partition(self.symmetrise(eta)), eta)
         if not isinstance(value, jax.Array) or value.size != 1:
             raise ValueError(
                 "log_partition must return one number for one eta, but it returned shape "
@@ -197,23 +244,23 @@ class Definition:
         return value if self.domain is None else jnp.where(self.domain(eta), value, jnp.nan)
 
     def T(self, x: Float[Array, "*event"]) -> PyTree:
-        return _cast(self.statistic(x), x)
+        return cast(self.statistic(x), x)
 
     def log_h(self, x: Float[Array, "*event"]) -> Float[Array, ""]:
-        return _cast(self.log_base_measure(x) if self.log_base_measure else 0.0, x)
+        return cast(self.log_base_measure(x) if self.log_base_measure else 0.0, x)
 
     def contains(self, x: Float[Array, "*event"]) -> Bool[Array, ""]:
         return jnp.asarray(True) if self.support is None else self.support.contains(x).all()
 
     def params(self, eta: PyTree) -> Params:
-        eta = self.symmetrise(eta)
+        eta = eta if self.curve else self.symmetrise(eta)
         # JAX sorts the keys of a plain dict; the author's order is the one to show.
         return OrderedDict(self.to_params(eta) if self.to_params else {"eta": eta})
 
     def natural(self, params: Params) -> PyTree:
         if self.to_params and not self.to_natural:
             raise TypeError("This family has to_params but no to_natural to undo it.")
-        return _cast(self.to_natural(**params), params) if self.to_natural else params["eta"]
+        return cast(self.to_natural(**params), params) if self.to_natural else params["eta"]
 
     def in_range(self, params: Params) -> Bool[Array, ""]:
         """Whether no named parameter lies outside the closure of its declared range."""
@@ -225,11 +272,14 @@ class Definition:
 
     def carry(self, params: Params, frame: Frame) -> Params:
         """The named parameters of shift + scale · X, from those of X."""
-        return OrderedDict(self.centring.params(params, *frame) if self.centring else params)
+        centring = None if self.curve else self.centring
+        return OrderedDict(centring.params(params, *frame) if centring else params)
 
     def log_prob(self, eta: PyTree, frame: Frame, x: Float[Array, "*event"]) -> Float[Array, ""]:
         """The log-density at x, where `eta` describes x in `frame`."""
-        local, partition = frame.local(x), self.A(eta)
+        if self.curve:
+            return self.full.log_prob(self.within(frame).eta(eta), frame, x)
+        local, partition = frame.local(x), self.within(frame).A(eta)
         if self.log_density:
             value = self.log_density(eta, local)
         else:
@@ -246,16 +296,39 @@ class Defined(Protocol):
     def definition(self) -> Definition: ...
 
 
+class Framed(NamedTuple):
+    """A family as its fit sees it: that of the local variable."""
+
+    family: Defined
+    frame: Frame
+
+    @property
+    def definition(self) -> Definition:
+        return self.family.definition.within(self.frame)
+
+
+def each(function: Callable[..., Any], family: Defined, *per_fit: PyTree) -> Any:
+    """`function(definition, ...)` for each fit of a block."""
+    return jax.vmap(lambda family, *rest: function(family.definition, *rest))(family, *per_fit)
+
+
 def expand(
-    family: Defined, layout: Layout, eta: Vector
+    family: Defined,
+    layout: Layout,
+    eta: Vector,
+    function: Callable[..., Float[Array, ""]] = Definition.A,
+    extra: PyTree = None,
 ) -> tuple[Float[Array, " fits"], Vector, Matrix]:
-    """A, ∇A and ∇²A for a block of fits."""
+    """A, ∇A and ∇²A for a block of fits; or the same of `function(definition, point, extra)`."""
     layout.require_dense()
 
-    def on_one(family: Defined, flat: Vector) -> tuple[Array, Vector]:
-        return jax.value_and_grad(lambda flat: family.definition.A(layout.unravel(flat)))(flat)
+    def on_one(family: Defined, rest: tuple[PyTree, ...], flat: Vector) -> tuple[Array, Vector]:
+        return jax.value_and_grad(
+            lambda at: function(family.definition, layout.unravel(at), *rest)
+        )(flat)
 
+    rest = () if extra is None else (extra,)
     (value, gradient), push = jax.linearize(
-        lambda eta: jax.vmap(on_one, (0, -1), -1)(family, eta), eta
+        lambda eta: jax.vmap(on_one, (0, 0, -1), -1)(family, rest, eta), eta
     )
     return value, gradient, linalg.columns(lambda unit: push(unit)[1], eta)

@@ -27,13 +27,18 @@ def _fixed_number(name: str, value: Any, allowed: Range) -> Any:
     return array.copy() if array.ndim else float(array)
 
 
+def _holds_families(value: Any) -> bool:
+    parts = value if isinstance(value, tuple) and value else (value,)
+    return all(isinstance(part, Family) for part in parts)
+
+
 def family_factory(**fixed: Range) -> Callable[[Callable[_P, Family]], Callable[_P, Family]]:
     """Decorate a function that returns a `Family`, so that calling it again never recompiles.
 
     Each keyword names an argument that is a fixed number, and gives the values it may take. Those
     become the family's leaves and broadcast against the batch; the function itself always sees one
-    number. Other arguments, and None, are static. Do arithmetic on a fixed number only inside the
-    family's functions.
+    number. An argument that is a family brings its own. Others, and None, are static.
+    Do arithmetic on a fixed number only inside the family's functions.
 
     >>> import expfam_jax as ef, jax.numpy as jnp
     >>> @ef.family_factory(shape=ef.support.interval(0))
@@ -44,11 +49,11 @@ def family_factory(**fixed: Range) -> Callable[[Callable[_P, Family]], Callable[
     """
 
     def decorate(build: Callable[_P, Family]) -> Callable[_P, Family]:
-        signature = inspect.signature(build)
+        signature, title = inspect.signature(build), build.__name__.lstrip("_")
 
         @functools.cache
         def without_numbers(recipe: Recipe) -> Family:
-            return Family.tree_unflatten((recipe, build.__name__), ())
+            return Family.tree_unflatten((recipe, title), ())
 
         @functools.wraps(build)
         def factory(*args: _P.args, **kwargs: _P.kwargs) -> Family:
@@ -59,9 +64,10 @@ def family_factory(**fixed: Range) -> Callable[[Callable[_P, Family]], Callable[
                 for name, value in bound.arguments.items()
                 if name in fixed and value is not None
             }
+            numbers = {k: v for k, v in bound.arguments.items() if _holds_families(v)} | numbers
             static = tuple(item for item in bound.arguments.items() if item[0] not in numbers)
             recipe = Recipe(factory, static, tuple(numbers))
-            family = Family.tree_unflatten((recipe, build.__name__), numbers.values())
+            family = Family.tree_unflatten((recipe, title), numbers.values())
             family = family if numbers else without_numbers(recipe)
             _ = family.definition  # a bad argument raises here, not at the first fit
             return family

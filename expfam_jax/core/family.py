@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from expfam_jax.core import calculus, inversion
+from expfam_jax.core import calculus, inversion, measure, tails
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import (
     Batched,
@@ -20,6 +20,7 @@ from expfam_jax.core.broadcasting import (
     batch_shape,
     observations,
     parameters,
+    parameters_and_event,
     reshape_batch,
 )
 from expfam_jax.core.centring import Params
@@ -44,6 +45,18 @@ class Recipe:
     factory: Callable[..., "Family"]
     static: tuple[tuple[str, Hashable], ...]
     fixed_names: tuple[str, ...]
+
+
+def _uniform(x: Array) -> float:
+    return 0.0
+
+
+def _show(name: str, value: Any) -> str:
+    if isinstance(value, Family):
+        return repr(value)
+    if isinstance(value, tuple) and value and isinstance(value[0], Family):
+        return ", ".join(map(repr, value))
+    return f"{name}=array{value.shape}" if getattr(value, "size", 1) != 1 else f"{name}={value}"
 
 
 @jax.tree_util.register_pytree_node_class
@@ -81,6 +94,10 @@ class Family:
             below its upper end. Where it gives NaN, the tails are summed or integrated.
         inverse_cdf: `(eta, q)` to the quantile, for 0 < q < 1.
         entropy: η to the entropy. Only a family of vectors with a varying h needs it.
+        steep: False if the mean can stay finite at the edge of a `minimal` family's domain.
+        work: about how many numbers one evaluation of A holds, if it is a long sum.
+        rounding: η to the error in A, if A is itself the result of a numerical method.
+        is_complex: an observation is a complex number, which the functions see as a pair.
 
     >>> import expfam_jax as ef
     >>> poisson = ef.Family(log_partition=jnp.exp, statistic=lambda x: x)
@@ -109,6 +126,37 @@ class Family:
         source = Definition(log_partition, statistic, start=start, ranges=pairs, **optional)
         vars(self).update(_source=source, _fixed=(), name=name)
 
+    @classmethod
+    def from_support(
+        cls,
+        statistic: Callable[[Float[Array, "*event"]], PyTree],
+        support: Support,
+        log_base_measure: Callable[[Float[Array, "*event"]], Any] | None = None,
+        **optional: Any,
+    ) -> "Family":
+        """The family with this T and h, whose A is a sum or an integral over `support`.
+
+        Its domain is wherever that converges. The other arguments are those of `Family`.
+
+        >>> import expfam_jax as ef
+        >>> die = ef.Family.from_support(lambda x: x, ef.support.integers(1, 6))
+        >>> die.natural_from_mean(4.5).round(5).item()
+        0.37105
+        """
+        measure.require_measurable(support, "from_support")
+        points = measure.listed(support)
+        return cls(
+            statistic=statistic,
+            log_base_measure=log_base_measure or _uniform,
+            **{"event_ndim": 0 if points is None else points.ndim - 1}
+            | measure.LogPartition(statistic, log_base_measure, support).fields()
+            | optional,
+        )
+
+    @classmethod
+    def defined_by(cls, definition: Definition) -> "Family":
+        return cls.tree_unflatten((definition, "family"), ())
+
     def tree_flatten(self) -> tuple[tuple[Any, ...], Hashable]:
         return self._fixed, (self._source, self.name)
 
@@ -130,11 +178,9 @@ class Family:
         static: dict[str, Any] = (
             dict(self._source.static) if isinstance(self._source, Recipe) else {}
         )
-        shown = (
-            f"{name}={value}" if np.size(value) == 1 else f"{name}=array{np.shape(value)}"
-            for name, value in (static | self.fixed).items()
-            if value is not None
-        )
+        given = self.fixed | static if "family" in self.fixed else static | self.fixed
+        hidden = (type(None), Callable, Layout)
+        shown = (_show(k, v) for k, v in given.items() if not isinstance(v, hidden))  # type: ignore[arg-type]
         return f"{self.name}({', '.join(shown)})"
 
     @property
@@ -149,7 +195,8 @@ class Family:
         if isinstance(self._source, Definition):
             return self._source
         build = self._source.factory.__wrapped__  # type: ignore[attr-defined]
-        return build(**dict(self._source.static), **self.fixed).definition
+        given = dict(self._source.static) | self.fixed
+        return build(*given.pop("families", ()), **given).definition
 
     @property
     def log_partition(self) -> Callable[[PyTree], Float[Array, ""]]:
@@ -176,11 +223,18 @@ class Family:
             points = (parameters(mode, self, eta, "eta") for eta in etas)
             return apply(mode, function, self, *points, static=static)
 
-    def _at_data(self, function: Callable[..., PyTree], eta: PyTree, x: ArrayLike) -> PyTree:
+    def _at_data(
+        self, function: Callable[..., PyTree], eta: PyTree, x: ArrayLike, **options: Any
+    ) -> PyTree:
         with enter(self, eta, x) as mode:
             rows, event = observations(mode, self.definition, x)
             return apply(
-                mode, function, self, parameters(mode, self, eta, "eta", event=event), rows
+                mode,
+                function,
+                self,
+                parameters(mode, self, eta, "eta", event=event),
+                rows,
+                **options,
             )
 
     def mean(self, eta: PyTree) -> PyTree:
@@ -188,11 +242,11 @@ class Family:
         return self._at(calculus.mean, eta)
 
     def fisher(self, eta: PyTree) -> Float[Array, "*batch d d"]:
-        """The Fisher information of one observation about η: ∇²A(η), in flattened order."""
-        return self.cumulant(eta, 2)
+        """The information in one observation: ∇²A(η) in flattened order, or that about θ."""
+        return self._at(calculus.fisher, eta)
 
     def covariance(self, eta: PyTree) -> Float[Array, "*batch d d"]:
-        """The covariance of T, which is the Fisher information."""
+        """The covariance of T, which for a full family is the Fisher information."""
         return self.cumulant(eta, 2)
 
     def cumulant(self, eta: PyTree, order: int) -> Float[Array, "..."]:
@@ -213,6 +267,40 @@ class Family:
         """The gradient of `log_prob` in η: T(x) − ∇A(η)."""
         return self._at_data(calculus.score, eta, x)
 
+    def entropy(self, eta: PyTree) -> Float[Array, "*batch"]:
+        """A − ⟨η, ∇A⟩ − E[log h], in nats."""
+        with enter(self, eta) as mode:
+            point, event = parameters_and_event(mode, self, eta, "eta")
+            return apply(mode, calculus.entropy, self, point, static=(event,), work=measure.WORK)
+
+    def _on_line(
+        self, function: Callable[..., Array], eta: PyTree, x: ArrayLike, *side: int
+    ) -> Array:
+        if self.event_ndim:
+            raise TypeError(f"Tails and quantiles are of numbers, and {self!r} is of vectors.")
+        measure.require_measurable(self.support, "A tail or a quantile")
+        return self._at_data(function, eta, x, static=side, work=measure.WORK)
+
+    def cdf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
+        """P(X ≤ x)."""
+        return self._on_line(tails.tail, eta, x, 0)
+
+    def sf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
+        """P(X > x), computed directly and not as 1 − cdf."""
+        return self._on_line(tails.tail, eta, x, 1)
+
+    def log_cdf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
+        """log P(X ≤ x), also where the probability itself would underflow."""
+        return self._on_line(tails.log_tail, eta, x, 0)
+
+    def log_sf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
+        """log P(X > x), also where the probability itself would underflow."""
+        return self._on_line(tails.log_tail, eta, x, 1)
+
+    def quantile(self, eta: PyTree, q: ArrayLike) -> Float[Array, "*batch"]:
+        """The least x with P(X ≤ x) ≥ q. At 0 and 1 it is the support's end; beyond, NaN."""
+        return self._on_line(tails.quantile, eta, q)
+
     def params(self, eta: PyTree) -> Params:
         """The named parameters, or `{"eta": eta}` if the family has none."""
         return dict(self._at(Definition.params, eta))
@@ -220,7 +308,7 @@ class Family:
     def natural(self, **params: Any) -> PyTree:
         """η from the named parameters."""
         with enter(self, params) as mode:
-            given = parameters(mode, self, params, "The keywords", named=True)
+            given = parameters(mode, self, params, "The keywords", kind="named")
             eta, inside = apply(mode, calculus.natural, self, given)
             if not mode.traced and not inside.all():
                 raise ValueError(f"A parameter is out of range: {dict(self.definition.ranges)}.")
@@ -233,24 +321,31 @@ class Family:
 
         `key` is a JAX key, or an integer seed where NumPy should come out.
         """
-        if self.definition.sampler is None:
-            raise TypeError(f"{self!r} has no sampler=.")
         sizes = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))  # type: ignore[arg-type]
         with enter(self, key, eta) as mode:
             point = parameters(mode, self, eta, "eta")
             batch = batch_shape(*point.shapes(), *Batched.scalars(self).shapes())
             seed = jax.random.key(key) if isinstance(key, int | np.integer) else key
             keys = Batched.leading(jax.random.split(seed, batch), len(batch))
-            return apply(mode, calculus.sample, self, keys, point, static=(sizes,))
+            work = 0 if self.definition.sampler else measure.WORK + 4 * min(math.prod(sizes), 2048)
+            x = apply(mode, calculus.sample, self, keys, point, static=(sizes,), work=work)
+            return x[..., 0] + 1j * x[..., 1] if self.definition.is_complex else x
 
     def natural_from_mean(self, mean: PyTree) -> PyTree:
         """The η at which ∇A(η) = `mean`: its limit on the boundary, else NaN with a warning."""
         with enter(self, mean) as mode:
-            eta, status, n_iter = invert_mean(mode, self, parameters(mode, self, mean, "mean"))
+            given = parameters(mode, self, mean, "mean", kind="mean")
+            eta, status, n_iter = invert_mean(mode, self, given)
             if not mode.traced:
                 require_a_start(np.asarray(status), np.asarray(n_iter))
                 warn_of_failures(np.asarray(status))
             return mode.output(eta)
+
+
+def require_family(family: Any) -> None:
+    if not isinstance(family, Family):
+        hint = " Call it, as in ef.families.gamma()." if callable(family) else ""
+        raise TypeError(f"family must be an ef.Family, not {type(family).__name__}.{hint}")
 
 
 def invert_mean(mode: Mode, family: Family, mean: Batched) -> tuple[PyTree, Array, Array]:
@@ -270,7 +365,8 @@ def require_a_start(status: np.ndarray, n_iter: np.ndarray) -> None:
     if unstarted.any() and (unstarted | (status == Status.BAD_DATA)).all():
         raise ValueError(
             "No point was found at which log_partition is finite and strictly convex. Check its "
-            "signs, and give the Family a start= inside its domain."
+            "signs, and give the Family a start= inside its domain. On a curve, η(init) must be "
+            "in the domain, and must change with every entry of θ."
         )
 
 

@@ -117,6 +117,16 @@ def numbers(mode: Mode, value: Any, role: str) -> Any:
     return mode.xp.asarray(array, mode.dtype)
 
 
+def as_pairs(value: Any) -> Any:
+    """Complex numbers with their two parts on a last axis. Real ones must be such pairs already."""
+    array = value if isinstance(value, jax.Array) else np.asarray(value)
+    if array.dtype.kind != "c":
+        return value
+    if isinstance(array, np.ndarray):
+        return np.ascontiguousarray(array[..., None]).view(array.real.dtype)
+    return jnp.stack([array.real, array.imag], axis=-1)
+
+
 def floats(mode: Mode, value: Any, role: str) -> Any:
     """`numbers`, in the mode's dtype."""
     return mode.xp.asarray(numbers(mode, value, role), mode.dtype)

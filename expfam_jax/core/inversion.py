@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,49 +9,27 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
-from expfam_jax.core import newton
+from expfam_jax.core import search
 from expfam_jax.core.centring import Frame, Params
+from expfam_jax.core.curves import objective
 from expfam_jax.core.definition import (
     Defined,
     Definition,
+    Framed,
     Layout,
     all_finite,
-    expand,
+    each,
     inner,
     ravel,
-    to_vectors,
 )
+from expfam_jax.core.factors import Columns
 from expfam_jax.core.gradients import gate, nan_unless, select
-from expfam_jax.core.start import choose_start, declared_start, find_anchor
+from expfam_jax.core.problem import Problem, Solution, publish
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
-from expfam_jax.numerics.linalg import Vector, entrywise
 
 DEFAULT_MAX_ITER = 500
 _LEAST_COUNT = 25  # smaller samples are held to this one's tolerance, so that probes stay short
-
-
-class Problem(NamedTuple):
-    """A block of fits. Every leaf leads with the axis of fits."""
-
-    family: Defined
-    target: PyTree  # the mean statistic, in the frame
-    size: PyTree  # of the terms that were rounded to make the target
-    frame: Frame
-    low: Float[Array, "fits *event"]
-    high: Float[Array, "fits *event"]
-    mass: Float[Array, " fits"]  # the number of rows; not positive where the data are bad
-
-
-class Solution(NamedTuple):
-    status: Int[Array, " fits"]
-    n_iter: Int[Array, " fits"]
-    local: PyTree  # η in the frame; under NO_MLE, a point far along the way to the limit
-    drift: PyTree  # under NO_MLE, one more stride along that way
-    free: PyTree  # shaped like η: whether an entry is not redundant
-    value: Float[Array, " fits"]  # A(η) − ⟨η, t⟩ in the frame
-    params: Params
-    eta: PyTree
 
 
 def default_tol(dtype: np.dtype) -> float:
@@ -62,22 +39,14 @@ def default_tol(dtype: np.dtype) -> float:
 
 def cost(definition: Definition, layout: Layout) -> int:
     """About how many numbers `solve` holds per fit, for the batching driver."""
-    return 8 * layout.size if definition.closed_form else 4 * layout.size**2 + 8
-
-
-def each(function: Callable[..., Any], family: Defined, *per_fit: PyTree) -> Any:
-    """`function(definition, ...)` for each fit of a block."""
-    return jax.vmap(lambda family, *rest: function(family.definition, *rest))(family, *per_fit)
-
-
-def _objective(definition: Definition, eta: PyTree, target: PyTree) -> Float[Array, ""]:
-    return definition.A(eta) - inner(eta, target)
-
-
-def publish(definition: Definition, frame: Frame, params: Params, eta: PyTree) -> tuple[Any, Any]:
-    """The named and natural parameters of the data as given, from those in the frame."""
-    params = definition.carry(params, frame)
-    return params, definition.natural(params) if definition.centring else definition.symmetrise(eta)
+    if (factors := definition.factors) is None:
+        dense = 4 * layout.size**2 + 8 + definition.work * max(1, layout.size // 2)
+        return 8 * layout.size if definition.closed_form else dense
+    if isinstance(factors, tuple):
+        parts = layout.structure.unflatten(map(np.empty, layout.shapes))
+        return max(cost(f.definition, Layout.of(p)) for f, p in zip(factors, parts, strict=True))
+    one = layout._replace(shapes=tuple(shape[1:] for shape in layout.shapes))
+    return layout.shapes[0][0] * cost(factors.definition, one)
 
 
 def closed_fit(definition: Definition, target: PyTree) -> tuple[Params, PyTree]:
@@ -92,7 +61,7 @@ def _by_closed_form(
 ) -> Solution:
     layout, t = Layout.of(target), ravel(target)
     params, eta = closed_fit(definition, target)
-    value = _objective(definition, eta, target)
+    value = objective(definition, eta, target)
 
     def squared_noise(signs: Array) -> Array:
         # The closed form's Jacobian is the inverse of the information.
@@ -108,79 +77,6 @@ def _by_closed_form(
     published = publish(definition, frame, params, eta)
     free = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, bool), eta)
     return Solution(status, jnp.int32(0), eta, still, free, value, *published)
-
-
-def _runaway_limit(run: newton.Outcome, unit: Vector, count: Array) -> tuple[Vector, Vector]:
-    """Each entry's limit, and the stride of those that go to infinity.
-
-    `unit` is each statistic's standard deviation at a plain point of the domain.
-    """
-
-    def running(point: Array, step: Array, curvature: Array, unit: Array) -> Array:
-        felt = jnp.abs(step) * jnp.maximum(unit, jnp.sqrt(curvature)) > 1e-3
-        return jnp.where(felt & (jnp.abs(step) > 1e-4 * jnp.abs(point)), step, 0)
-
-    def limit(point: Array, stride: Array, variance: Array, unit: Array) -> Array:
-        settled = run.bounded & (variance * unit**2 < 10 * count)
-        # An unbounded run ends in rounding, where the last step may point anywhere.
-        heading = jnp.where(run.bounded, stride, point)
-        return jnp.where(stride != 0, heading * jnp.inf, jnp.where(settled, point, jnp.nan))
-
-    stride = entrywise(running, run.point, run.step, run.curvature, unit)
-    return entrywise(limit, run.point, stride, run.variance, unit), stride
-
-
-def _by_newton(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLike) -> Solution:
-    family, definition = problem.family, problem.family.definition
-    layout, t = Layout.of(problem.target, batch_ndim=1), to_vectors(problem.target)
-    if definition.minimal and definition.start:
-        start, trusted = each(declared_start, family, problem.target), True
-        free, unit = entrywise(lambda a: jnp.ones(a.shape, bool), t), entrywise(jnp.ones_like, t)
-    else:
-
-        def search(definition: Definition, target: PyTree) -> tuple[PyTree, ...]:
-            anchor = find_anchor(definition, layout, tolerance.dtype)
-            start = choose_start(definition, anchor, target)
-            # If the Hessian fails at such a start, rounding is to blame and not the start.
-            trusted = anchor.found | (definition.start is not None)
-            return start, trusted, layout.unravel(anchor.free), layout.unravel(anchor.scale)
-
-        start, trusted, *described = each(search, family, problem.target)
-        free, unit = map(to_vectors, described)
-    size = to_vectors(problem.size)
-
-    def objective(eta: Vector) -> newton.Expansion:
-        value, gradient, hessian = expand(family, layout, eta)
-        terms = jnp.abs(value) + linalg.dot(entrywise(jnp.abs, eta), size)
-        gradient = entrywise(jnp.subtract, gradient, t)
-        return newton.Expansion(value - linalg.dot(eta, t), gradient, hessian, terms)
-
-    run = newton.minimize(
-        objective,
-        to_vectors(start),
-        gradient_size=size,
-        free=free,
-        active=active,
-        tolerance=tolerance,
-        max_iter=max_iter,
-    )
-    status = jnp.where(run.undecided, Status.MAX_ITER, Status.IMPRECISE)
-    status = jnp.where(run.converged, Status.CONVERGED, status)
-    local = eta = layout.from_vectors(run.point)
-    value, n_iter, drift = run.value, run.n_iter, jax.tree.map(jnp.zeros_like, local)
-    if definition.boundary is None:
-        # A runaway looks the same as data that are all but constant, unless it got so near its
-        # bound that a single other row would have shown. Otherwise only the data's range can tell.
-        constant = jax.vmap(jnp.any)(problem.low == problem.high)
-        no_mle = run.runaway & (constant | run.bounded & (problem.mass * run.decrement**2 < 0.1))
-        limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.mass))
-        eta, drift = select(no_mle, tuple(limits), (eta, drift))
-        value = jnp.where(no_mle & ~run.bounded, -jnp.inf, value)
-        started = jnp.isfinite(run.decrement) | trusted & jnp.isfinite(run.value)
-        status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status, Status.MAX_ITER))
-        (value, eta), n_iter = nan_unless(started, (value, eta)), n_iter * started
-    published = each(publish, family, problem.frame, each(Definition.params, family, eta), eta)
-    return Solution(status, n_iter, local, drift, layout.from_vectors(free), value, *published)
 
 
 def _at_boundary(definition: Definition, problem: Problem, found: Solution) -> Solution:
@@ -205,16 +101,39 @@ def _at_boundary(definition: Definition, problem: Problem, found: Solution) -> S
         return jax.tree.map(lambda a: jnp.nan_to_num(a, posinf=far, neginf=-far), inside)
 
     near = approach(2)
-    value = _objective(definition, near, target)
+    value = objective(definition, near, target)
     drift = jax.tree.map(jnp.subtract, approach(3), near)
     return found._replace(
         local=near, drift=drift, value=jnp.where(jnp.abs(value) < eps, 0, value), eta=eta
     )
 
 
-def solve(problem: Problem, tol: Float[ArrayLike, ""], max_iter: Int[ArrayLike, ""]) -> Solution:
-    """Solve a block. No gradient flows through the answer until it is `attach`ed."""
-    problem = lax.stop_gradient(problem)
+def _by_column(problem: Problem) -> tuple[Columns, list[Problem]]:
+    family, target, size, frame, low, high, count = problem
+    columns = Columns.of(family.definition.factors, target)
+    fields = (
+        columns.families(family.definition.factors),
+        *map(columns.naturals, (target, size)),
+        *map(columns.events, (frame, low, high)),
+        columns.shared(count),
+    )
+    return columns, list(map(Problem, *fields))
+
+
+def _joined(columns: Columns, parts: list[Solution]) -> Solution:
+    status, n_iter, *naturals, value, params, eta = zip(*parts, strict=True)
+    return Solution(
+        columns.reduce(jnp.maximum, status),  # the graver status has the higher number
+        columns.reduce(jnp.maximum, n_iter),
+        *map(columns.join_naturals, naturals),
+        columns.reduce(jnp.add, value),
+        columns.join_named(params),
+        columns.join_naturals(eta),
+    )
+
+
+def _solve_whole(problem: Problem, tol: ArrayLike, max_iter: ArrayLike) -> Solution:
+    problem = problem._replace(family=Framed(problem.family, problem.frame))
     family, target, size, frame, low, high, count = problem
     definition, usable = family.definition, count > 0
     tolerance = lax.rsqrt(jnp.maximum(count, _LEAST_COUNT)) * tol
@@ -224,11 +143,24 @@ def solve(problem: Problem, tol: Float[ArrayLike, ""], max_iter: Int[ArrayLike, 
     if definition.closed_form:
         found = each(_by_closed_form, family, target, size, frame, tolerance)
     else:
-        found = _by_newton(problem, usable & ~on_edge, tolerance, max_iter)
+        found = (search.on_curve if definition.curve else search.in_full)(
+            problem, usable & ~on_edge, tolerance, max_iter
+        )
     overflowed = (found.status == Status.CONVERGED) & ~jax.vmap(all_finite)(found.eta)
     found = found._replace(status=jnp.where(overflowed, Status.IMPRECISE, found.status))
     if definition.boundary:
         found = select(on_edge, each(_at_boundary, family, problem, found), found)
+    return found
+
+
+def solve(problem: Problem, tol: Float[ArrayLike, ""], max_iter: Int[ArrayLike, ""]) -> Solution:
+    """Solve a block. No gradient flows through the answer until it is `attach`ed."""
+    problem, usable = lax.stop_gradient(problem), problem.mass > 0
+    if problem.family.definition.factors is None:
+        found = _solve_whole(problem, tol, max_iter)
+    else:
+        columns, parts = _by_column(problem)
+        found = _joined(columns, [solve(part, tol, max_iter) for part in parts])
     status = jnp.where(usable, found.status, Status.BAD_DATA).astype(jnp.int32)
     speaks = usable & (status != Status.IMPRECISE)
     local, value, params, eta = nan_unless(
@@ -241,6 +173,18 @@ def solve(problem: Problem, tol: Float[ArrayLike, ""], max_iter: Int[ArrayLike, 
 
 def attach(problem: Problem, solution: Solution) -> Solution:
     """Give the converged fits their derivatives, by the implicit function theorem."""
+    if problem.family.definition.factors is not None:
+        columns, parts = _by_column(problem)
+        status, n_iter, *naturals, value, params, eta = solution
+        fields = (
+            *map(columns.shared, (status, n_iter)),
+            *map(columns.naturals, naturals),
+            columns.shared(value),
+            columns.named(params),
+            columns.naturals(eta),
+        )
+        attached = _joined(columns, list(map(attach, parts, map(Solution, *fields))))
+        return select(status == Status.CONVERGED, attached, solution)
 
     def differentiable(
         definition: Definition, target: PyTree, frame: Frame, s: Solution
@@ -248,10 +192,10 @@ def attach(problem: Problem, solution: Solution) -> Solution:
         if definition.closed_form:
             params, eta = closed_fit(definition, target)
         else:
-            layout, free = Layout.of(target), ravel(s.free)
+            layout, free = Layout.of(s.local), ravel(s.free)
 
             def score(flat: Array) -> Array:
-                gradient = ravel(jax.grad(definition.A)(layout.unravel(flat))) - ravel(target)
+                gradient = ravel(jax.grad(objective, 1)(definition, layout.unravel(flat), target))
                 return jnp.where(free, gradient, flat - ravel(s.local))
 
             def divide(linear: Callable[[Array], Array], y: Array) -> Array:
@@ -261,10 +205,11 @@ def attach(problem: Problem, solution: Solution) -> Solution:
             eta = layout.unravel(lax.custom_root(score, ravel(s.local), lambda _, at: at, divide))
             params = definition.params(eta)
         params, published = publish(definition, frame, params, eta)
-        value = _objective(definition, eta, target)
+        value = objective(definition, eta, target)
         return s._replace(local=eta, value=value, params=params, eta=published)
 
-    attached = each(differentiable, problem.family, problem.target, problem.frame, solution)
+    family = Framed(problem.family, problem.frame)
+    attached = each(differentiable, family, problem.target, problem.frame, solution)
     return select(solution.status == Status.CONVERGED, attached, solution)
 
 

@@ -69,8 +69,8 @@ def _choose(arguments: PyTree) -> Mode:
     traced = is_traced() or any(isinstance(array, jax.core.Tracer) for array in arrays)
     if not arrays and not traced:
         return FLOAT64
-    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.floating)]
-    dtype = jnp.promote_types(jnp.result_type(float, *floats), np.float32)
+    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
+    dtype = jnp.promote_types(jnp.finfo(jnp.result_type(float, *floats)).dtype, np.float32)
     if traced:
         return Mode(dtype, numpy=False, traced=True, on_host=False)
     devices = set().union(*(array.devices() for array in arrays))

@@ -27,6 +27,7 @@ from expfam_jax.numerics.linalg import (
 _PATIENCE = 30  # trials in a row without progress, enough to shrink a step by 4³⁰
 _STREAK = 4  # moves with fading curvature that show a runaway, once it has ended in rounding
 _LONG_RUN = 200  # a run that was cut off sooner may only have had far to go
+_CRAMPED = 0.1  # a step this short that leaves the domain has met a wall
 _PROBE = 4.0  # the length of the closing probe, in tolerances
 _LONGEST_PROBE = 0.05  # over a longer one, a skewed family's gradient is not linear
 
@@ -38,11 +39,13 @@ class Expansion(NamedTuple):
     gradient: Vector
     hessian: Matrix
     value_size: Float[Array, " fits"]  # of the terms that were added to make the value
+    gradient_size: Vector = None  # likewise, where that changes from point to point
 
 
 class Outcome(NamedTuple):
     point: Vector
     value: Float[Array, " fits"]
+    gradient: Vector
     step: Vector  # the last Newton step: where a runaway is heading
     curvature: Vector  # the Hessian's diagonal
     variance: Vector  # the diagonal of its inverse
@@ -52,6 +55,13 @@ class Outcome(NamedTuple):
     undecided: Bool[Array, " fits"]  # it ended short of the minimum, and rounding is not to blame
     runaway: Bool[Array, " fits"]  # the function flattens out, step after step
     bounded: Bool[Array, " fits"]  # and its value has a limit
+    blocked: Vector  # the suspects that a very short step took across 0 and out of the domain
+
+    @classmethod
+    def blank(cls, point: Vector, like: Float[Array, " fits"]) -> "Outcome":
+        no, zero = jnp.zeros(like.shape, bool), jnp.zeros_like(like)
+        none = entrywise(lambda entry: jnp.zeros(entry.shape, bool), point)
+        return cls(point, zero, *[point] * 4, zero, zero.astype(jnp.int32), no, no, no, no, none)
 
 
 class _Iterate(NamedTuple):
@@ -73,21 +83,22 @@ class _State(NamedTuple):
     fading: Int[Array, " fits"]  # moves in a row over which the curvature faded
     longest_fading: Int[Array, " fits"]
     vanishing: Int[Array, " fits"]  # moves in a row over which a small decrement faded with it
+    blocked: Vector
 
 
 def _along(point: Vector, step: Vector, share: ArrayLike) -> Vector:
     return entrywise(lambda p, s: p + share * s, point, step)
 
 
-def _rounding(point: Vector, hessian: Matrix, gradient_size: Vector) -> Vector:
+def _rounding(point: Vector, at: Expansion, gradient_size: Vector) -> Vector:
     """The rounding to expect in each entry of the gradient."""
     return entrywise(
         lambda size, felt, curvature: (
             jnp.finfo(size.dtype).eps * (size + felt + jnp.sqrt(jnp.abs(curvature)))
         ),
-        gradient_size,
-        times(*entrywise(jnp.abs, (hessian, point))),
-        diagonal(hessian),
+        at.gradient_size if gradient_size is None else gradient_size,
+        times(*entrywise(jnp.abs, (at.hessian, point))),
+        diagonal(at.hessian),
     )
 
 
@@ -95,14 +106,14 @@ def _iterate(point: Vector, at: Expansion, free: Vector, gradient_size: Vector) 
     inverted = inverse(at.hessian, free)
     step = entrywise(jnp.negative, times(inverted, at.gradient))
     decrement = jnp.sqrt(jnp.abs(dot(step, at.gradient)))
-    rounding = _rounding(point, at.hessian, gradient_size)
+    rounding = _rounding(point, at, gradient_size)
     noise = jnp.sqrt(dot(entrywise(jnp.multiply, rounding, diagonal(inverted)), rounding))
     inside = jnp.isfinite(at.value + noise + decrement)
     return _Iterate(point, at, step, jnp.where(inside, decrement, jnp.inf), noise)
 
 
 def _judge(
-    old: _Iterate, new: _Iterate, share: Float[Array, " fits"], free: Vector
+    old: _Iterate, new: _Iterate, share: Float[Array, " fits"], free: Vector, convex: bool
 ) -> tuple[Bool[Array, " fits"], Float[Array, " fits"]]:
     """Whether to accept a `share` of the old step, and the ratio of the curvatures at its ends.
 
@@ -125,6 +136,8 @@ def _judge(
     eps, rise = jnp.finfo(unit.dtype).eps, new.at.value - old.at.value
     slack = 16 * eps * (1 + old.at.value_size + new.at.value_size)
     below_a_tangent = jnp.maximum(-share * unit - rise, rise - share * slope)
+    if not convex:
+        connected, below_a_tangent = True, jnp.minimum(rise, below_a_tangent)
     descends = (
         (rise <= slack - 1e-4 * share * unit) & (slope < 8 * unit) & (below_a_tangent <= slack)
     )
@@ -187,27 +200,33 @@ def minimize(
     objective: Callable[[Vector], Expansion],
     start: Vector,
     *,
-    gradient_size: Vector,
+    gradient_size: Vector | None,
     free: Vector,
     active: Bool[Array, " fits"],
     tolerance: Float[Array, " fits"],
     max_iter: Int[ArrayLike, ""],
+    convex: bool = True,
+    suspects: Vector | None = None,
+    n_iter: Int[ArrayLike, " #fits"] = 0,
 ) -> Outcome:
     """Minimise over the `free` coordinates of each `active` fit, to a decrement of `tolerance`.
 
     `gradient_size` is the size of the terms that cancel in the gradient at the minimum. One flat
     loop evaluates the objective once per trial point, the start included, so that it is compiled
     once and no fit waits for another's line search.
+
+    A function that is not `convex` must give a positive definite matrix in the Hessian's place.
+    `suspects` and `n_iter`, the trials made so far, serve `walls.minimize`.
     """
     # Where rounding allows, go on to this share of the tolerance; in float32, to the rounding.
     polish = 0.01 if tolerance.dtype.itemsize == 8 else 0.0
 
     def trial(state: _State) -> _State:
-        old, first = state.current, state.n_iter == 0
+        old, first = state.current, state.n_iter == spent
         share = jnp.minimum(state.radius / old.decrement, 1)
         point = _along(old.point, old.step, share)
         new = _iterate(point, objective(point), free, gradient_size)
-        accept, ratio = _judge(old, new, share, free)
+        accept, ratio = _judge(old, new, share, free, convex)
         moved = accept & ~first & state.active
         length = share * old.decrement
         fades = moved & (ratio < 0.7) & (new.decrement < len(start) ** 0.5 + 1)
@@ -229,6 +248,14 @@ def minimize(
         polished = (decrement <= jnp.maximum(polish * target, noise)) | ~progress
         drowned = (noise > target) & (decrement <= 30 * noise)
         stop = ((decrement <= target) & polished) | drowned | jnp.isinf(decrement)
+        blocked = None
+        if suspects is not None:
+            cramped = state.active & ~first & ~jnp.isfinite(new.at.value) & (length < _CRAMPED)
+            ends = suspects, old.point, point, state.blocked
+            blocked = entrywise(
+                lambda s, a, b, was: was | s & cramped & (a != 0) & (b / a <= 0), *ends
+            )
+            stop |= ~every(entrywise(jnp.logical_not, blocked))
         return _State(
             current=current,
             active=state.active & ~stop & (idle <= _PATIENCE) & (n_iter < max_iter),
@@ -240,18 +267,30 @@ def minimize(
             fading=fading,
             longest_fading=jnp.maximum(state.longest_fading, fading),
             vanishing=(state.vanishing + vanishes) * (vanishes | ~moved),
+            blocked=blocked,
         )
 
     zero, count = jnp.zeros_like(tolerance), jnp.zeros(tolerance.shape, jnp.int32)
+    spent = count + n_iter
     zeros, far = entrywise(jnp.zeros_like, start), zero + jnp.inf
     blank = Expansion(zero, zeros, columns(lambda unit: unit, start), zero)
+    blank = blank._replace(gradient_size=zeros if gradient_size is None else None)
     origin = _Iterate(start, blank, zeros, far, zero)
-    state = _State(origin, active, zero + 0.5, tolerance, far, count, count, count, count, count)
+    state = _State(
+        origin,
+        active,
+        zero + 0.5,
+        tolerance,
+        far,
+        spent,
+        *[count] * 4,
+        entrywise(jnp.zeros_like, suspects),
+    )
     state = lax.while_loop(lambda state: state.active.any(), trial, state)
 
     last, cut_off = state.current, state.n_iter >= max_iter
     inverted = inverse(last.at.hessian, free)
-    rounding = _rounding(last.point, last.at.hessian, gradient_size)
+    rounding = _rounding(last.point, last.at, gradient_size)
     length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
     resolved = _probe(objective, last, inverted, free, rounding, length)
     resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
@@ -261,6 +300,7 @@ def minimize(
     return Outcome(
         point=entrywise(lambda p, s: jnp.where(finish, p + s, p), last.point, last.step),
         value=last.at.value - jnp.where(finish, last.decrement**2 / 2, 0),
+        gradient=last.at.gradient,
         step=last.step,
         curvature=diagonal(last.at.hessian),
         variance=diagonal(inverted),
@@ -272,4 +312,5 @@ def minimize(
         & (state.longest_fading >= _STREAK)
         & (~cut_off | (state.n_iter >= _LONG_RUN)),
         bounded=state.vanishing > _STREAK,
+        blocked=state.blocked,
     )

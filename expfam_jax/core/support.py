@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-__all__ = ["Support", "counts", "integers", "interval", "points", "simplex"]
+__all__ = ["Support", "circle", "counts", "integers", "interval", "points", "simplex"]
 
 
 class Support(Protocol):
@@ -50,17 +50,81 @@ class Range:
         return f"{'a whole number' if self.discrete else 'a number'} in {left}{low}, {high}{right}"
 
 
+class _ExtendedReals:
+    def contains(self, x: Any) -> Any:
+        return x == x
+
+    def __str__(self) -> str:
+        return "a number, or infinite"
+
+
 @dataclasses.dataclass(frozen=True)
 class Points:
-    values: tuple[float, ...]
+    values: tuple[Any, ...]  # numbers, or tuples of numbers
     discrete = True
 
     def contains(self, x: Array) -> Array:
-        xp = x.__array_namespace__()
-        return (x[..., None] == xp.asarray(self.values, x.dtype)).any(-1)
+        values = x.__array_namespace__().asarray(self.values, x.dtype)
+        if values.ndim == 1:
+            return (x[..., None] == values).any(-1)
+        if x.shape != values.shape[1:]:
+            raise ValueError(f"Each row must have shape {values.shape[1:]}, not {x.shape}.")
+        return (x == values).all(1).any()
 
     def __str__(self) -> str:
-        return "one of " + ", ".join(map(_number, self.values))
+        shown = (str(v) if isinstance(v, tuple) else _number(v) for v in self.values[:12])
+        return f"one of {', '.join(shown)}{', ...' * (len(self.values) > 12)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Circle:
+    low = -math.pi
+    high = math.pi
+    discrete = False
+
+    def contains(self, x: Any) -> Any:
+        return abs(x) < math.inf
+
+    def __str__(self) -> str:
+        return "a finite angle in radians"
+
+
+@dataclasses.dataclass(frozen=True)
+class Part:
+    """What truncation leaves of a set of numbers."""
+
+    whole: Support
+    low: Any
+    high: Any
+
+    @property
+    def discrete(self) -> bool:
+        return self.whole.discrete
+
+    def contains(self, x: Array) -> Array:
+        return self.whole.contains(x) & (x >= self.low) & (x <= self.high)
+
+    def __str__(self) -> str:
+        return f"{self.whole}, from {_number(self.low)} to {_number(self.high)}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Each:
+    """Rows whose columns lie each in its own set, where it has one."""
+
+    columns: tuple[Support | None, ...]
+
+    @property
+    def discrete(self) -> bool:
+        return all(column and column.discrete for column in self.columns)
+
+    def contains(self, x: Array) -> Array:
+        pairs = zip(self.columns, x, strict=True)
+        inside = [column.contains(value) if column else value == value for column, value in pairs]
+        return x.__array_namespace__().stack(inside)
+
+    def __str__(self) -> str:
+        return "by column, " + "; ".join(str(column or "a number") for column in self.columns)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,21 +155,43 @@ class Counts:
         return "counts" if self.total is None else f"counts that sum to {_number(self.total)}"
 
 
+def _not_empty(found: Range) -> Range:
+    low, high = found.low, found.high
+    known = isinstance(low, int | float) and isinstance(high, int | float)
+    if known and not (low <= high if found.discrete else low < high):
+        raise ValueError(f"The low end must lie below the high one, but they are {low} and {high}.")
+    return found
+
+
 def interval(
     low: ArrayLike = -math.inf, high: ArrayLike = math.inf, *, closed: bool = False
 ) -> Range:
     """The numbers from `low` to `high`. Finite ends belong to it only if `closed`."""
-    return Range(low, high, closed, discrete=False)
+    return _not_empty(Range(low, high, closed, discrete=False))
 
 
 def integers(low: ArrayLike, high: ArrayLike | None = None) -> Range:
     """The whole numbers from `low` to `high`, both included."""
-    return Range(low, math.inf if high is None else high, closed=True, discrete=True)
+    return _not_empty(Range(low, math.inf if high is None else high, closed=True, discrete=True))
 
 
-def points(values: Sequence[float]) -> Points:
-    """A finite set of numbers."""
-    return Points(tuple(np.unique(np.asarray(values, float)).tolist()))
+def extended_reals() -> Any:
+    """Any number but NaN: the range of a bound."""
+    return _ExtendedReals()
+
+
+def points(values: Sequence[Any]) -> Points:
+    """A finite set of numbers, or of vectors."""
+    array = np.asarray(values, float)
+    if array.ndim not in (1, 2) or not array.size or not np.isfinite(array).all():
+        raise ValueError("points needs a list of finite numbers, or of vectors of them.")
+    distinct = np.unique(array, axis=0).tolist()
+    return Points(tuple(distinct if array.ndim == 1 else map(tuple, distinct)))
+
+
+def circle() -> Circle:
+    """Angles in radians. Any finite one is taken; tails and draws run from −π to π."""
+    return Circle()
 
 
 def simplex() -> Simplex:

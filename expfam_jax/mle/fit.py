@@ -13,12 +13,12 @@ from expfam_jax.core import inversion
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame
-from expfam_jax.core.definition import Definition, Layout, inner
-from expfam_jax.core.family import Family, require_a_start
+from expfam_jax.core.definition import Definition, Layout, each, inner
+from expfam_jax.core.family import Family, require_a_start, require_family
 from expfam_jax.core.gradients import gate
-from expfam_jax.core.inversion import Problem, Solution, each
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
+from expfam_jax.core.problem import Problem, Solution
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.mle.moments import Moments, mean_log_density
 from expfam_jax.mle.priors import blame_prior, pose, read_prior
@@ -26,7 +26,6 @@ from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
 from expfam_jax.mle.summary import (
     Summary,
-    require_family,
     require_same_family,
     summarize_sample,
     with_fixed_numbers_of,
@@ -38,10 +37,11 @@ def _log_likelihood(
     definition: Definition, moments: Moments, target: Any, frame: Frame, s: Solution
 ) -> Float[Array, ""]:
     """Of the data alone, though `target` may hold a prior."""
-    if definition.log_density:
-        return moments.count * mean_log_density(definition, moments, s.local)
+    eta = definition.within(frame).eta(s.local)
+    if definition.full.log_density:
+        return moments.count * mean_log_density(definition.full, moments, eta)
     excess = jax.tree.map(jnp.subtract, moments.statistic, target)
-    per_row = jnp.where(jnp.isinf(s.value), 0, inner(s.local, excess)) - s.value
+    per_row = jnp.where(jnp.isinf(s.value), 0, inner(eta, excess)) - s.value
     return moments.mass * per_row + moments.count * (moments.log_h - jnp.log(frame.scale).sum())
 
 

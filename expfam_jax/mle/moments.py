@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from expfam_jax.core.centring import Frame, frame_of
 from expfam_jax.core.definition import Defined, Definition, Layout, all_finite
 from expfam_jax.core.gradients import gate, select
-from expfam_jax.core.support import Range
+from expfam_jax.core.support import Circle, Part, Range
 from expfam_jax.core.tiles import Reduction
 
 
@@ -132,8 +132,9 @@ def _of_rows(
     mean = _mean(x, share)
     centre = _snap(mean, jnp.clip(mean, low, high))
     frame, support = frame_of(definition.centring, centre, low, high), definition.support
-    if isinstance(support, Range) and not support.discrete:
-        inside = support.spans(low).all() & support.spans(high).all()
+    whole = support.whole if isinstance(support, Part) else support
+    if isinstance(whole, Range | Circle) and not whole.discrete:
+        inside = definition.contains(low) & definition.contains(high)
     else:
         inside = jax.vmap(definition.contains)(x).all()
     valid &= inside | (count == 0)
@@ -203,7 +204,7 @@ def _block(
     reduce: Callable[..., Moments], traced: bool, family: Defined, rows: Any, present: Any
 ) -> Moments:
     def run(family: Defined, rows: Any) -> Moments:
-        return jax.vmap(lambda f, r, p: reduce(f.definition, r, p))(family, rows, present)
+        return jax.vmap(lambda f, r, p: reduce(f.definition.full, r, p))(family, rows, present)
 
     moments = run(family, rows)
     # The second run repeats the first, so the compiler drops it unless a gradient is taken.

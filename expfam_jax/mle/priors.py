@@ -20,6 +20,7 @@ from expfam_jax.mle.moments import Moments, restate
 
 def _is_a_mean(definition: Definition, statistic: PyTree) -> Bool[Array, ""]:
     """Whether the closed form is in range, for a statistic within rounding of this one."""
+    definition = definition.full
     closed_form, dtype = definition.closed_form, jax.tree.leaves(statistic)[0].dtype
     assert closed_form is not None
 
@@ -36,13 +37,15 @@ def _not_a_mean(family: Family) -> str:
 def read_prior(mode: Mode, family: Family, event: tuple[int, ...], prior: Any) -> Batched:
     if not isinstance(prior, Prior):
         raise TypeError(f"prior must be an ef.Prior, not {type(prior).__name__}.")
-    mean = parameters(mode, family, prior.statistic, "The prior's statistic", event=event)
+    mean = parameters(
+        mode, family, prior.statistic, "The prior's statistic", event=event, kind="mean"
+    )
     count = intake.floats(mode, prior.count, "The prior's count")
     checked = Prior(mean.tree, count)
     if not mode.traced:
         if (count < 0).any() or not all(np.isfinite(a).all() for a in jax.tree.leaves(checked)):
             raise ValueError("A prior needs a finite statistic, and a finite count of at least 0.")
-        if family.definition.closed_form and not apply(mode, _is_a_mean, family, mean).all():
+        if family.definition.full.closed_form and not apply(mode, _is_a_mean, family, mean).all():
             raise ValueError(f"{_not_a_mean(family)}.")
     return Batched(checked, (*mean.ranks, 0))
 
@@ -60,6 +63,7 @@ def blame_prior(mode: Mode, family: Family, prior: Batched, status: np.ndarray) 
 
 def pose(definition: Definition, moments: Moments, prior: Prior | None) -> tuple[Any, ...]:
     """One fit's part of an `inversion.Problem`."""
+    definition = definition.full
     frame, ends = moments.frame(definition), (moments.low, moments.high)
     mass = jnp.where(moments.count >= 0, moments.mass, jnp.nan)
     size = jax.tree.map(jnp.abs, moments.statistic)

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
-from expfam_jax.core import intake, tables
+from expfam_jax.core import intake, inversion, tables
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, apply, observations, reshape_batch
 from expfam_jax.core.centring import Params
@@ -112,10 +112,15 @@ class FitResult:
     def _each_fit(self, mode: Mode, kernel: Callable[..., PyTree], *static: Hashable) -> PyTree:
         batch = self.status.shape
         layout = Layout.of(self._fit.local, len(batch))
-        layout.require_dense()
+        definition = self.family.definition
+        cost = 2 * layout.size**2 + definition.work * max(1, layout.size // 2)
+        if definition.factors is not None and kernel is uncertainty.standard_errors:
+            cost = inversion.cost(definition, layout)
+        else:
+            layout.require_dense()
         fits = jax.tree.map(mode.xp.asarray, (self.family, self._fit))
         fits = reshape_batch(fits, len(batch), (math.prod(batch),))
-        found = map_fits(mode, kernel, fits, cost=2 * layout.size**2, static=static)
+        found = map_fits(mode, kernel, fits, cost=cost, static=static)
         return mode.output(reshape_batch(found, 1, batch))
 
     def _on_first_use(self, kernel: Callable[..., PyTree]) -> PyTree:

@@ -73,6 +73,7 @@ def read_sample(
         raise ValueError(f"nan_policy must be 'raise' or 'omit', not {nan_policy!r}.")
     omit, ndim = nan_policy == "omit", family.event_ndim
     x, weights, groups = (intake.column(data, value) for value in (x, weights, groups))
+    x = intake.as_pairs(x) if family.definition.is_complex else x
     table = intake.as_table(x)
     labels = Labels() if table is None else Labels(library=table.implementation.value)
     x, wide = intake.numbers(mode, x, "x"), intake.is_frame(table) and ndim == 0

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PyTree
 
 from expfam_jax.core.broadcasting import Batched, layout_of, reshape_batch
 from expfam_jax.core.definition import Layout
-from expfam_jax.core.family import Family
+from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.labels import Labels, factorize
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.status import Status, warn_of_failures
@@ -66,9 +66,9 @@ def _statistic_code(family: Family, event: tuple[int, ...]) -> tuple[str, list[A
 def require_same_family(mode: Mode, family: Family, summary: Summary, numbers: bool = True) -> None:
     """Raise unless `summary` was made by `family`, or by its copy in another process."""
     other, event = summary.family, summary._event
-    same = family.tree_flatten()[1] == other.tree_flatten()[1] or (
-        (family.name, list(family.fixed), family.event_ndim)
-        == (other.name, list(other.fixed), other.event_ndim)
+    same = jax.tree.structure(family) == jax.tree.structure(other) or (
+        (family.name, list(family.fixed), len(jax.tree.leaves(family)), family.event_ndim)
+        == (other.name, list(other.fixed), len(jax.tree.leaves(other)), other.event_ndim)
         and _statistic_code(family, event) == _statistic_code(other, event)
     )
     if same and numbers and not mode.traced:
@@ -122,7 +122,7 @@ def _merge(mode: Mode, a: Summary, b: Summary) -> Summary:
 
 def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
     layout, lanes = layout_of(family, sample.event), math.prod(sample.lanes)
-    if not family.definition.closed_form:
+    if not (family.definition.closed_form or family.definition.factors or family.definition.curve):
         layout.require_dense()
     spread = Batched.scalars(mode.floats(family)).spread(mode, sample.batch)
     moments = reduce_runs(
@@ -134,12 +134,6 @@ def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
         sample.runs,
     )
     return Summary(spread, reshape_batch(moments, 2, sample.batch), sample.labels)
-
-
-def require_family(family: Any) -> None:
-    if not isinstance(family, Family):
-        hint = " Call it, as in ef.families.gamma()." if callable(family) else ""
-        raise TypeError(f"family must be an ef.Family, not {type(family).__name__}.{hint}")
 
 
 def summarize(

@@ -9,18 +9,22 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PyTree
 
+from expfam_jax.core import curves
 from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import (
     Defined,
     Definition,
+    Framed,
     Layout,
     all_finite,
     expand,
     ravel,
     to_vectors,
 )
+from expfam_jax.core.factors import Columns
 from expfam_jax.core.gradients import gate, nan_unless, select
-from expfam_jax.core.inversion import closed_fit, publish
+from expfam_jax.core.inversion import closed_fit
+from expfam_jax.core.problem import publish
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Matrix, Vector, entrywise
@@ -56,7 +60,11 @@ def _linearise(
     nothing is inverted.
     """
     layout, point = Layout.of(fit.local, batch_ndim=1), to_vectors(fit.local)
-    _, mean, covariance = expand(family, layout, point)
+    framed = Framed(family, fit.frame)
+    if family.definition.curve:
+        covariance = curves.information(framed, layout, point)
+    else:
+        _, mean, covariance = expand(framed, layout, point)
     if family.definition.closed_form:
         point = mean
     else:
@@ -111,7 +119,30 @@ def _delta_method(
     )
 
 
+def _errors_by_column(factors: Any, fit: Fitted) -> Params:
+    columns = Columns.of(factors, fit.local)
+
+    def of_part(family: Defined, part: Fitted) -> Params:
+        # One column without an estimate leaves the others theirs.
+        sound = (part.status == Status.NO_MLE) & jax.vmap(all_finite)((part.eta, part.params))
+        drift = None if family.definition.limits_are_spikes else part.drift
+        status = jnp.where(sound, Status.CONVERGED, part.status)
+        return standard_errors(family, part._replace(status=status, drift=drift))
+
+    fields = (
+        *map(columns.shared, (fit.status, fit.n_iter)),
+        columns.named(fit.params),
+        columns.naturals(fit.eta),
+        *map(columns.shared, (fit.log_likelihood, fit.n, fit.mass)),
+        columns.events(fit.frame),
+        *map(columns.naturals, (fit.local, fit.drift, fit.free)),
+    )
+    return columns.join_named(list(map(of_part, columns.families(factors), map(Fitted, *fields))))
+
+
 def standard_errors(family: Defined, fit: Fitted) -> Params:
+    if family.definition.factors is not None:
+        return _errors_by_column(family.definition.factors, fit)
     errors = _delta_method(lambda params, _: params, family, fit)
     at_edge = jax.tree.map(lambda p: (p == 0) | (p == 1) | ~jnp.isfinite(p), fit.params)
     cleared = jax.tree.map(lambda e, edge: jnp.where(edge, jnp.nan, e), errors, at_edge)

@@ -18,17 +18,19 @@ def open_uniform(key: PRNGKeyArray, shape: Shape, like: Array) -> Float[Array, "
     return random.uniform(key, shape, like.dtype, minval=jnp.finfo(like.dtype).eps / 4)
 
 
-def _by_rejection(
+def by_rejection(
     key: PRNGKeyArray,
     shape: Shape,
     like: Array,
-    propose: Callable[[Array, Array], tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]],
+    propose: Callable[..., tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]],
+    uniforms: int = 2,
 ) -> Float[Array, "*shape"]:
-    """Repeat `propose(u, v)` on uniform pairs until every entry has been accepted."""
+    """Repeat `propose(u, v, ...)` on fresh uniform draws until every entry has been accepted."""
 
     def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
         turn, found = state
-        value, accepted = propose(*open_uniform(random.fold_in(key, turn), (2, *shape), like))
+        fresh = open_uniform(random.fold_in(key, turn), (uniforms, *shape), like)
+        value, accepted = propose(*fresh)
         return turn + 1, jnp.where(jnp.isnan(found) & accepted, value, found)
 
     return lax.while_loop(
@@ -53,7 +55,7 @@ def von_mises(key: PRNGKeyArray, concentration: Float[Array, ""], shape: Shape) 
         c = floor + 2 * kappa * tangent**2 / (1 + tangent**2)
         return 2 * jnp.arctan(tangent), jnp.log(c / v) + 1 >= c
 
-    return _by_rejection(key, shape, kappa, propose)
+    return by_rejection(key, shape, kappa, propose)
 
 
 def inverse_gaussian(key: PRNGKeyArray, mean: Array, shape_parameter: Array, shape: Shape) -> Array:
@@ -96,4 +98,4 @@ def poisson(key: PRNGKeyArray, rate: Float[Array, "*#shape"], shape: Shape) -> A
         height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
         return k, (k >= 0) & (jnp.log(height) <= log_poisson(k, large))
 
-    return jnp.where(rate > 10, _by_rejection(second, shape, rate, propose), count)
+    return jnp.where(rate > 10, by_rejection(second, shape, rate, propose), count)

@@ -1,0 +1,187 @@
+"""Sums and integrals over a support, which give A to a family that has no formula for it."""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jaxtyping import Array, Float, PRNGKeyArray, PyTree
+
+from expfam_jax.core.definition import Definition, cast, inner, ravel
+from expfam_jax.core.support import Circle, Part, Points, Range, Support
+from expfam_jax.numerics.quadrature import sampling
+from expfam_jax.numerics.quadrature.chart import Chart
+from expfam_jax.numerics.quadrature.integrand import Integrand
+from expfam_jax.numerics.quadrature.march import Integral, integrate
+
+WORK = 256  # about how many numbers the quadrature holds for one integral
+HOPELESS = 0.1  # a logarithm with more rounding than this is not reported
+_LISTED = 256  # a range of so few integers is summed without a search
+
+
+def _whole(support: Support) -> Support:
+    return support.whole if isinstance(support, Part) else support
+
+
+def require_measurable(support: Support | None, purpose: str) -> None:
+    if support is None or not isinstance(_whole(support), Range | Points | Circle):
+        has = "none" if support is None else f"“{support}”"
+        raise TypeError(
+            f"{purpose} needs a support= from ef.support.interval, integers, points or circle, "
+            f"but the family has {has}."
+        )
+
+
+def listed(support: Support) -> Float[np.ndarray, "points *event"] | None:
+    """All the points of a small support, before any truncation."""
+    whole = _whole(support)
+    if isinstance(whole, Points):
+        return np.array(whole.values)
+    if isinstance(whole, Range) and whole.discrete:
+        known = not any(isinstance(end, jax.core.Tracer) for end in (whole.low, whole.high))
+        if known and np.max(whole.high - whole.low) < _LISTED:
+            return np.arange(math.ceil(np.min(whole.low)), math.floor(np.max(whole.high)) + 1.0)
+    return None
+
+
+def work(support: Support) -> int:
+    points = listed(support)
+    return WORK if points is None else points.size
+
+
+def ends(support: Support, dtype: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The least and the greatest value, or the bounds of an open interval."""
+    whole = _whole(support)
+    if isinstance(whole, Points):
+        points = jnp.asarray(whole.values, dtype)
+        inside = jax.vmap(lambda x: support.contains(x).all())(points)
+        return tuple(sign * jnp.where(inside, sign * points.T, jnp.inf).min() for sign in (1, -1))  # type: ignore[return-value]
+    assert isinstance(whole, Range | Circle)
+    low, high = jnp.asarray(whole.low, dtype), jnp.asarray(whole.high, dtype)
+    if isinstance(support, Part):
+        first, last = jnp.asarray(support.low, dtype), jnp.asarray(support.high, dtype)
+        arc = isinstance(whole, Circle) & jnp.isfinite(last - first)  # it may straddle ±π
+        low, high = (
+            jnp.where(arc | (first > low), first, low),
+            jnp.where(arc | (last < high), last, high),
+        )
+    return (jnp.ceil(low), jnp.floor(high)) if support.discrete else (low, high)
+
+
+class Density(NamedTuple):
+    """exp(⟨coefficients, terms(x)⟩ + base(x)) on a support."""
+
+    support: Support
+    coefficients: PyTree
+    terms: Callable[[Array], PyTree]
+    base: Callable[[Array], Float[Array, ""]]
+    dtype: Any
+
+    @classmethod
+    def of(cls, definition: Definition, eta: PyTree) -> tuple["Density", Float[Array, ""]]:
+        """A member of a family, and the logarithm of this form's total."""
+        support, dtype, exact = definition.support, ravel(eta).dtype, definition.log_density
+        assert support is not None
+        if exact is not None:
+            return cls(support, (), lambda x: (), lambda x: exact(eta, x), dtype), 0 * definition.A(
+                eta
+            )
+        return cls(support, eta, definition.T, definition.log_h, dtype), definition.A(eta)
+
+    def log(self, x: Array) -> Float[Array, ""]:
+        return self.base(x) + inner((self.coefficients, x), (self.terms(x), jnp.zeros_like(x)))
+
+    def integrand(self, low: Any = None, high: Any = None) -> Integrand:
+        whole, (first, last) = _whole(self.support), ends(self.support, self.dtype)
+        singular = isinstance(whole, Range) and not whole.discrete
+        chart = Chart.between(whole.low, whole.high, self.dtype) if singular else Chart()  # type: ignore[attr-defined]
+        limits = first if low is None else low, last if high is None else high
+        return Integrand(self.coefficients, self.terms, self.base, chart, *limits, whole.discrete)
+
+    def by_point(self) -> tuple[Float[Array, "points *event"], Float[Array, " points"]]:
+        """The points of a listed support, and the log-density at each."""
+        x = jnp.asarray(listed(self.support), self.dtype)
+        inside = jax.vmap(lambda x: self.support.contains(x).all())(x)
+        return x, jnp.where(inside, jax.vmap(self.log)(x), -jnp.inf)
+
+    def total(self, low: Any = None, high: Any = None) -> Integral:
+        """Over the support, or its part from `low` to `high`."""
+        if listed(self.support) is None:
+            return integrate(self.integrand(low, high))
+        x, logs = lax.stop_gradient(self.by_point())
+        logs = logs if low is None else jnp.where((x >= low) & (x <= high), logs, -jnp.inf)
+        # Measured from the likeliest point, a variance does not cancel however small it is.
+        origin = x[logs.argmax()]
+
+        def beyond(x: Array) -> Array:
+            moved = jax.tree.map(jnp.subtract, self.terms(x), self.terms(origin))
+            return self._replace(terms=lambda _: moved).log(x) - self.base(origin)
+
+        counted = logs != -jnp.inf
+        safe = jnp.where(jnp.expand_dims(counted, range(1, x.ndim)), x, origin)
+        shares = jnp.where(counted, jnp.exp(jax.vmap(beyond)(safe)), 0)
+        size = jnp.abs(self.base(origin)) * jnp.finfo(self.dtype).eps
+        return Integral(self.log(origin) + jnp.log(shares.sum()), lax.stop_gradient(size))
+
+    def mean(self, function: Callable[[Array], PyTree]) -> PyTree:
+        """The mean of any function, as the slope of the total when it is one more term."""
+        points = listed(self.support)
+        example = jax.ShapeDtypeStruct(() if points is None else points.shape[1:], self.dtype)
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, example))
+
+        def tilted(tilt: PyTree) -> Array:
+            def terms(x: Array) -> PyTree:
+                return self.terms(x), function(x)
+
+            return self._replace(coefficients=(self.coefficients, tilt), terms=terms).total().log
+
+        log, means = jax.value_and_grad(tilted)(zeros)
+        return jax.tree.map(lambda mean: mean + 0 * log, means)
+
+    def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
+        if listed(self.support) is None:
+            return sampling.draw(key, self.integrand(), math.prod(shape)).reshape(shape)
+        x, logs = self.by_point()
+        return random.choice(key, x, shape, p=jax.nn.softmax(logs))
+
+
+@dataclasses.dataclass(frozen=True)
+class LogPartition:
+    """A(η) = log ∫ h(x) exp⟨η, T(x)⟩. Two made from the same parts share their compiled code."""
+
+    statistic: Callable[[Array], PyTree]
+    log_base_measure: Callable[[Array], Any] | None
+    support: Support
+
+    def _total(self, eta: PyTree) -> Integral:
+        def base(x: Array) -> Array:
+            return cast(self.log_base_measure(x) if self.log_base_measure else 0.0, x)
+
+        dtype = ravel(eta).dtype
+        return Density(self.support, eta, lambda x: cast(self.statistic(x), x), base, dtype).total()
+
+    def __call__(self, eta: PyTree) -> Float[Array, ""]:
+        log, error, _ = self._total(eta)
+        return log + jnp.where(error < HOPELESS, 0, jnp.nan)
+
+    def fields(self) -> dict[str, Any]:
+        """The arguments of `Family` that make this its A."""
+        return {
+            "log_partition": self,
+            "rounding": _Rounding(self),
+            "support": self.support,
+            "work": work(self.support),
+            "steep": listed(self.support) is not None,
+        }
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rounding:
+    of: LogPartition
+
+    def __call__(self, eta: PyTree) -> Float[Array, ""]:
+        return self.of._total(eta).error

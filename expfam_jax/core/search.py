@@ -1,0 +1,149 @@
+"""Fits that have no closed form: running Newton's method, and reading how it ended."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, PyTree
+
+from expfam_jax.core import curves, newton, walls
+from expfam_jax.core.definition import Definition, Layout, each, expand, to_vectors
+from expfam_jax.core.gradients import nan_unless, select
+from expfam_jax.core.problem import Problem, Solution, publish
+from expfam_jax.core.start import choose_start, declared_start, find_anchor
+from expfam_jax.core.status import Status
+from expfam_jax.numerics import linalg
+from expfam_jax.numerics.linalg import Vector, entrywise
+
+
+def _runaway_limit(run: newton.Outcome, unit: Vector, count: Array) -> tuple[Vector, Vector]:
+    """Each entry's limit, and the stride of those that go to infinity.
+
+    `unit` is each statistic's standard deviation at a plain point of the domain.
+    """
+
+    def running(point: Array, step: Array, curvature: Array, unit: Array) -> Array:
+        felt = jnp.abs(step) * jnp.maximum(unit, jnp.sqrt(curvature)) > 1e-3
+        return jnp.where(felt & (jnp.abs(step) > 1e-4 * jnp.abs(point)), step, 0)
+
+    def limit(point: Array, stride: Array, variance: Array, unit: Array) -> Array:
+        settled = run.bounded & (variance * unit**2 < 10 * count)
+        # An unbounded run ends in rounding, where the last step may point anywhere.
+        heading = jnp.where(run.bounded, stride, point)
+        return jnp.where(stride != 0, heading * jnp.inf, jnp.where(settled, point, jnp.nan))
+
+    stride = entrywise(running, run.point, run.step, run.curvature, unit)
+    return entrywise(limit, run.point, stride, run.variance, unit), stride
+
+
+def _status(run: newton.Outcome) -> Array:
+    status = jnp.where(run.undecided, Status.MAX_ITER, Status.IMPRECISE)
+    return jnp.where(run.converged, Status.CONVERGED, status)
+
+
+def _begin(problem: Problem, layout: Layout) -> tuple[Vector, Any, Vector, Vector]:
+    """The start, whether it is known to be in the domain, and the free entries and their units."""
+    family, definition = problem.family, problem.family.definition
+    if definition.minimal and definition.start:
+        start = to_vectors(each(declared_start, family, problem.target))
+        free = entrywise(lambda entry: jnp.ones(entry.shape, bool), start)
+        return start, True, free, entrywise(jnp.ones_like, start)
+
+    def search(definition: Definition, target: PyTree) -> tuple[PyTree, ...]:
+        anchor = find_anchor(definition, layout, problem.mass.dtype)
+        start = choose_start(definition, anchor, target)
+        # If the Hessian fails at such a start, rounding is to blame and not the start.
+        trusted = anchor.found | (definition.start is not None)
+        return trusted, start, layout.unravel(anchor.free), layout.unravel(anchor.scale)
+
+    trusted, *vectors = each(search, family, problem.target)
+    start, free, unit = map(to_vectors, vectors)
+    return start, trusted, free, unit
+
+
+def _finish(problem: Problem, found: Solution, tolerance: Array) -> Solution:
+    """Publish the answer, unless an A that is itself computed was too rough for it."""
+    family, status = problem.family, found.status
+    if family.definition.rounding:
+        error = each(lambda d, point: d.full.rounding(d.eta(point)), family, found.local)
+        # The rounding of a few dozen nodes partly cancels in their mean.
+        rough = (error > 8 * tolerance) & (status != Status.NO_MLE)
+        status = jnp.where(rough, Status.IMPRECISE, status)
+    params, eta = each(
+        publish, family, problem.frame, each(Definition.params, family, found.eta), found.eta
+    )
+    return found._replace(status=status, params=params, eta=eta)
+
+
+def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLike) -> Solution:
+    family, definition = problem.family, problem.family.definition
+    layout, t = Layout.of(problem.target, batch_ndim=1), to_vectors(problem.target)
+    (start, trusted, free, unit), size = _begin(problem, layout), to_vectors(problem.size)
+
+    def objective(eta: Vector) -> newton.Expansion:
+        value, gradient, hessian = expand(family, layout, eta)
+        terms = jnp.abs(value) + linalg.dot(entrywise(jnp.abs, eta), size)
+        gradient = entrywise(jnp.subtract, gradient, t)
+        return newton.Expansion(value - linalg.dot(eta, t), gradient, hessian, terms)
+
+    minimize = functools.partial(
+        newton.minimize, objective, gradient_size=size, tolerance=tolerance, max_iter=max_iter
+    )
+    if definition.steep and (definition.minimal or definition.rounding):
+        run, on_wall = minimize(start, free=free, active=active), jnp.zeros_like(active)
+        point = run.point
+    else:
+
+        def partition(eta: Vector) -> Array:
+            return each(Definition.A, family, layout.from_vectors(eta))
+
+        run, on_wall = walls.minimize(minimize, partition, start, free, active, tolerance)
+        point = entrywise(lambda p, held: jnp.where(on_wall & held, 0, p), run.point, run.blocked)
+    status = jnp.where(on_wall, Status.NO_MLE, _status(run))
+    local, eta = layout.from_vectors(run.point), layout.from_vectors(point)
+    value, n_iter, drift = run.value, run.n_iter, jax.tree.map(jnp.zeros_like, local)
+    if definition.boundary is None or not definition.steep:
+        # A runaway looks the same as data that are all but constant, unless it got so near its
+        # bound that a single other row would have shown. Otherwise only the data's range can tell.
+        constant = jax.vmap(jnp.any)(problem.low == problem.high)
+        no_mle = run.runaway & (constant | run.bounded & (problem.mass * run.decrement**2 < 0.1))
+        limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.mass))
+        eta, drift = select(no_mle, tuple(limits), (eta, drift))
+        value = jnp.where(no_mle & ~run.bounded, -jnp.inf, value)
+        started = jnp.isfinite(run.decrement) | trusted & jnp.isfinite(run.value)
+        status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status, Status.MAX_ITER))
+        (value, eta), n_iter = nan_unless(started, (value, eta)), n_iter * started
+    found = Solution(status, n_iter, local, drift, layout.from_vectors(free), value, {}, eta)
+    return _finish(problem, found, tolerance)
+
+
+def on_curve(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLike) -> Solution:
+    """The maximum that is reached by climbing from the curve's `init`."""
+    family, target, size, _, low, high, count = problem
+    curve = family.definition.curve
+    assert curve is not None
+    start = linalg.join([jnp.asarray(curve.init, count.dtype)[:, None] + jnp.zeros_like(count)])
+    free = entrywise(lambda entry: jnp.ones(entry.shape, bool), start)
+    run = newton.minimize(
+        functools.partial(curves.expansion, family, curve.layout, target, size),
+        start,
+        gradient_size=None,
+        free=free,
+        active=active,
+        tolerance=tolerance,
+        max_iter=max_iter,
+        convex=False,
+    )
+    started, settled = jnp.isfinite(run.decrement), count * run.decrement**2 < 1e-6
+    no_mle = run.runaway & run.bounded & settled
+    if curve.full.boundary:
+        # Where the full family has an estimate, the likelihood is bounded on the curve too.
+        on_edge = each(lambda d, *data: d.full.boundary.reached(*data), family, target, low, high)
+        no_mle |= on_edge & started & ~run.converged & (run.n_iter < max_iter)
+    status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, _status(run), Status.MAX_ITER))
+    local, free = curve.layout.from_vectors(run.point), curve.layout.from_vectors(free)
+    value = jnp.where(started & (settled | ~no_mle), run.value, jnp.nan)
+    local, theta = (nan_unless(started & ~no_mle, local),) * 2
+    found = Solution(status, run.n_iter * started, local, local, free, value, {}, theta)
+    return _finish(problem, found._replace(drift=jax.tree.map(jnp.zeros_like, local)), tolerance)

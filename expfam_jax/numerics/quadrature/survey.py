@@ -1,0 +1,114 @@
+"""Finding the mass. A peak of exp(g) may be narrow, but g slopes towards it from far away."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from expfam_jax.numerics.loops import anywhere
+from expfam_jax.numerics.quadrature.integrand import Integrand
+
+SIDES = np.array([-1, 1], np.int8)
+
+_CELLS = 32
+_MAX_ZOOMS = 40
+_CLOSE_RUNGS, _FAR_RUNGS = 48, 16
+_RUNG = math.log(2) / 2  # a second peak of a polynomial cannot hide between rungs so close
+_FIRST_DROP = 16  # one panel resolves about this fall in g
+
+
+class Bulk(NamedTuple):
+    """A point in y amid the mass, and a length over which g changes little there."""
+
+    centre: Float[Array, ""]
+    width: Float[Array, ""]
+
+
+class Extent(NamedTuple):
+    """For each side of the centre."""
+
+    reach: Float[Array, "2"]  # beyond it there is no mass
+    stride: Float[Array, "2"]  # the length for a first panel
+    bounded: Bool[Array, "2"]  # if not, the sum or integral diverges, or cannot be shown not to
+
+
+def negligible(dtype: np.dtype) -> float:
+    """A fall in g past which nothing counts."""
+    return 4 - math.log(jnp.finfo(dtype).eps)
+
+
+def find_bulk(integrand: Integrand) -> Bulk:
+    """Zoom in on the greatest mass: first by orders of magnitude, then on an even grid."""
+    info, evaluate = jnp.finfo(integrand.dtype), integrand.evaluator()
+    low, high = integrand.limits
+    anchor = jnp.clip(0, low, high)
+    has_units = integrand.chart.is_identity and not integrand.discrete
+    unit = jnp.maximum(4 * info.eps * jnp.abs(anchor), info.tiny / info.eps if has_units else 1)
+    unit = jnp.where(jnp.isfinite(high - low) & has_units, high - low, unit)
+    far = info.max / 4 if has_units else unit / info.eps
+    grid, index = jnp.linspace(0, 1, _CELLS + 1, dtype=info.dtype), jnp.arange(_CELLS + 1)
+
+    def magnitude(y: Array) -> Array:
+        return jnp.sign(y - anchor) * (jnp.log(jnp.abs(y - anchor) + unit) - jnp.log(unit))
+
+    def zoom(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        turn, active, left, right, *bulk = state
+        even = right - left <= 4 * (jnp.abs(jnp.clip(anchor, left, right) - anchor) + unit)
+        z = magnitude(left) * (1 - grid) + magnitude(right) * grid
+        spread = anchor + jnp.sign(z) * (jnp.exp(jnp.abs(z) + jnp.log(unit)) - unit)
+        y = jnp.clip(jnp.where(even, left * (1 - grid) + right * grid, spread), left, right)
+        y = y.round() if integrand.discrete else y
+        parts = evaluate(y)
+        mass = integrand.exponent(parts) + jnp.where(even, 0, jnp.abs(z))
+        overflows, mass = jnp.isnan(mass), jnp.where(jnp.isnan(mass), -jnp.inf, mass)
+        best = jnp.where(mass == mass.max(), index.astype(y.dtype), 0).max().astype(int)
+        around = jnp.clip(best + jnp.arange(-1, 2), 0, _CELLS)
+        y, mass, rounding = y[around], mass[around], integrand.rounding(parts)[best]
+        width = jnp.maximum(y[1] - y[0], y[2] - y[1])
+        level = mass[1] - jnp.minimum(mass[0], mass[2]) <= 2 + 8 * rounding
+        found = level & (even | (z[1] - z[0] < 0.5))
+        found |= width <= jnp.maximum(4 * info.eps * jnp.abs(y[1]), integrand.discrete)
+        hopeless = ~(mass[1] < 1 / info.eps) | (mass[1] == -jnp.inf) | (jnp.abs(y[1]) > far / 2)
+        # Mass that piles up against an overflow goes on beyond it.
+        centre = jnp.where((mass[1] < 1 / info.eps) & ~overflows[around].any(), y[1], jnp.nan)
+        bulk = [jnp.where(active, new, old) for new, old in zip((centre, width), bulk, strict=True)]
+        return turn + 1, active & ~found & ~hopeless, y[0], y[2], *bulk
+
+    window = jnp.maximum(low, anchor - far), jnp.minimum(high, anchor + far)
+    *_, centre, width = lax.while_loop(
+        lambda state: anywhere(state[1]) & (state[0] < _MAX_ZOOMS),
+        zoom,
+        (0, jnp.asarray(True), *window, anchor, unit),
+    )
+    return Bulk(centre, jnp.maximum(width, 1 if integrand.discrete else info.tiny))
+
+
+def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
+    """Look outward along a ladder for mass, or for a rise in g that could lead to some."""
+    info, limits = jnp.finfo(integrand.dtype), integrand.limits[:, None]
+    far = info.max / 4 if integrand.chart.is_identity else 1 / info.eps
+    close = _RUNG * (_CLOSE_RUNGS - 1)
+    last = jnp.maximum(math.log(far) - jnp.log(bulk.width), close + 1)
+    leaps = (last / close) ** (jnp.arange(1, _FAR_RUNGS + 1, dtype=info.dtype) / _FAR_RUNGS)
+    logs = jnp.concatenate([_RUNG * jnp.arange(-1, _CLOSE_RUNGS, dtype=info.dtype), close * leaps])
+    distance = jnp.minimum(jnp.exp(logs + jnp.log(bulk.width)), far).at[0].set(0)
+    y = jnp.clip(bulk.centre + SIDES[:, None] * distance, *limits)
+    y = y.round() if integrand.discrete else y
+    parts = integrand.evaluator()(y)
+    g, rounding = integrand.exponent(parts), integrand.rounding(parts)
+    g = g - g[:, :1]
+
+    before, g, y, distance = g[:, :-1], g[:, 1:], y[:, 1:], distance[1:]
+    rises = g > before + 16 * (rounding[:, 1:] + rounding[:, :-1])
+    counts = rises | (g + logs[1:] > -negligible(info.dtype)) & (y != limits)
+    index = jnp.arange(len(distance), dtype=info.dtype)
+    beyond = jnp.where(counts, index + 1, 0).max(1).astype(int)
+    pick = jnp.arange(2), jnp.minimum(beyond, len(distance) - 1)
+    bounded = (beyond < len(distance)) | (y[pick] == limits[:, 0])
+    # Short of an overflow the mass may yet end, unless it is still climbing.
+    bounded &= ~(jnp.isnan(g[pick]) & (before[pick] > negligible(info.dtype)))
+    stride = jnp.where(g > -_FIRST_DROP, distance, bulk.width).max(1)
+    return Extent(y[pick], jnp.minimum(stride, 256 * bulk.width), bounded)
