@@ -5,13 +5,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import random
-from jaxtyping import ArrayLike
+from jaxtyping import Array, ArrayLike
 
 from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics.special.gamma import gammaln
+from expfam_jax.numerics.special.incomplete import Tails, log_beta_tails
 from expfam_jax.numerics.special.logexp import softplus
 from expfam_jax.numerics.special.poisson import log_binomial
 
@@ -34,18 +35,24 @@ def _successes(trials: Any, **particular: Any) -> Family:
 
 @family_factory()
 def bernoulli() -> Family:
-    """Parameter `p`, with T = x in {0, 1} and η = logit p."""
+    """Parameter `p`, for x in {0, 1}. T = x and η = logit p."""
     return _successes(
         1,
         log_base_measure=lambda x: 0.0,
         sampler=lambda key, eta, shape: random.bernoulli(key, jax.nn.sigmoid(eta), shape),
+        log_tails=lambda eta, x: (-softplus(eta), -softplus(-eta)),
     )
 
 
 @family_factory(trials=support.integers(1))
 def binomial(trials: ArrayLike) -> Family:
-    """Parameter `p`, with T = x in {0, …, trials} and η = logit p."""
+    """Parameter `p`, for x in {0, …, trials}. T = x and η = logit p."""
     n: Any = trials
+
+    def log_tails(eta: Array, x: Array) -> Tails:
+        q, p = jax.nn.sigmoid(-eta), jax.nn.sigmoid(eta)
+        return log_beta_tails(n - x, x + 1, q, p, -softplus(eta), -softplus(-eta))
+
     return _successes(
         n,
         log_base_measure=lambda x: gammaln(n + 1) - gammaln(x + 1) - gammaln(n - x + 1),
@@ -55,4 +62,5 @@ def binomial(trials: ArrayLike) -> Family:
         sampler=lambda key, eta, shape: random.binomial(
             key, n, jax.nn.sigmoid(eta), shape, eta.dtype
         ),
+        log_tails=log_tails,
     )

@@ -12,13 +12,14 @@ from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import betaln, gammaln
+from expfam_jax.numerics.special.incomplete import log_beta_tails, log_gamma_tails, with_complement
 from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
 
 @family_factory()
 def poisson() -> Family:
-    """Parameter `rate`, with T = x and η = log rate."""
+    """Parameter `rate`, for whole x ≥ 0. T = x and η = log rate."""
     return Family(
         log_partition=jnp.exp,
         statistic=lambda x: x,
@@ -31,14 +32,16 @@ def poisson() -> Family:
         ranges={"rate": "positive"},
         closed_form=lambda t: {"rate": t},
         boundary=Boundary.least(0),
+        log_tails=lambda eta, x: log_gamma_tails(x + 1, jnp.exp(eta), eta)[::-1],
     )
 
 
 @family_factory()
 def geometric() -> Family:
-    """Parameter `p`, for the trials up to and including the first success: x ≥ 1, as in SciPy.
+    """Parameter `p`, for whole x ≥ 1. T = x and η = log(1 − p).
 
-    T = x and η = log(1 − p). For the failures before it, fit `negative_binomial(size=1)`.
+    As in SciPy, x counts the trials up to and including the first success. For the failures before
+    it, fit `negative_binomial(size=1)`.
     """
     return Family(
         log_partition=lambda eta: eta - log1mexp(eta),
@@ -51,6 +54,7 @@ def geometric() -> Family:
         ranges={"p": "probability"},
         closed_form=lambda t: {"p": 1 / t},
         boundary=Boundary.least(1),
+        log_tails=lambda eta, x: with_complement(eta * x, False),
     )
 
 
@@ -82,6 +86,9 @@ def negative_binomial(size: ArrayLike) -> Family:
         ranges={"mean": "positive"},
         closed_form=lambda t: {"mean": t},
         boundary=Boundary.least(0),
+        log_tails=lambda eta, x: log_beta_tails(
+            r, x + 1, -jnp.expm1(eta), jnp.exp(eta), log1mexp(eta), eta
+        ),
     )
 
 
@@ -99,7 +106,10 @@ def _draw_log_series(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> A
 
 @family_factory()
 def log_series() -> Family:
-    """Parameter `p`, with probabilities proportional to pˣ / x for x ≥ 1. T = x and η = log p."""
+    """Parameter `p`, for whole x ≥ 1. T = x and η = log p.
+
+    The probabilities are proportional to pˣ / x.
+    """
     return Family(
         log_partition=lambda eta: jnp.log(-log1mexp(eta)),
         statistic=lambda x: x,

@@ -1,16 +1,23 @@
-"""The gamma distribution, and the exponential."""
+"""The distributions of which a power is gamma, with its shape and its rate both free."""
+
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 from jax import random
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
 from expfam_jax.core import support
-from expfam_jax.core.centring import Centring
+from expfam_jax.core.centring import Centring, Params
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics.special.gamma import gammaln
+from expfam_jax.numerics.special.incomplete import Tails, log_gamma_tails
 from expfam_jax.numerics.special.series import polynomial
+
+_Pair = tuple[Array, Array]
 
 # A least-squares fit of (exact shape) / (rough shape), as a polynomial in 1 / (1 + rough shape).
 _CORRECTION = (
@@ -19,59 +26,97 @@ _CORRECTION = (
 )
 
 
-def _start(t: tuple[Array, Array]) -> tuple[Array, Array]:
+def _rough_shape(gap: Array) -> Array:
     """Within 6e-7 for a shape above 0.2, where Newton's method then needs a single trial."""
-    gap = jnp.log(t[1]) - t[0]
-    # From log a − ψ(a) ≈ (3a + 1) / (a (6a + 1)).
+    # From gap = log a − ψ(a) ≈ (3a + 1) / (a (6a + 1)).
     rough = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
-    shape = rough * polynomial(_CORRECTION, 1 / (1 + rough))
-    return shape - 1, -shape / t[1]
+    return rough * polynomial(_CORRECTION, 1 / (1 + rough))
 
 
-@family_factory()
-def gamma() -> Family:
-    """Parameters `shape` and `rate`, with T = (log x, x)."""
+def times_power(factor: Any, x: Array, power: int) -> Array:
+    """factor · x^power for a power of −1, 1 or 2, where the power alone might overflow."""
+    return factor / x if power == -1 else factor * x if power == 1 else factor * x * x
+
+
+def root(y: Array, power: int) -> Array:
+    """The inverse of that power."""
+    return 1 / y if power == -1 else y if power == 1 else jnp.sqrt(y)
+
+
+def power_tails(power: int, shape: Any, rate: Any, x: Array) -> Tails:
+    """The tails at x, where x^power is gamma."""
+    log_y = jnp.log(rate) + power * jnp.log(x)
+    lower, upper = log_gamma_tails(shape, times_power(rate, x, power), log_y)
+    return (lower, upper) if power > 0 else (upper, lower)
+
+
+def _power_is_gamma(
+    power: int,
+    name: str,
+    from_rate: Callable[[Array, Array], Array],
+    rescale: Callable[[Array, Array], Array],
+    limit: Callable[[_Pair], Any] = lambda t: jnp.inf,
+) -> Family:
+    """The family with T = (log x, x^power).
+
+    Args:
+        power: −1, 1 or 2.
+        name: that of the second parameter.
+        from_rate: `(shape, rate)` to the second parameter. It must be its own inverse.
+        rescale: `(second parameter, scale)` to that of scale · X.
+        limit: the mean of T to the second parameter's limit for constant data.
+    """
+
+    def shape_of(eta: _Pair) -> Array:
+        return (eta[0] + 1) / power
+
+    def rate_of(params: Params) -> Array:
+        return from_rate(params["shape"], params[name])
+
+    def start(t: _Pair) -> _Pair:
+        shape = _rough_shape(jnp.log(t[1]) - power * t[0])
+        return power * shape - 1, -shape / t[1]
+
+    def draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
+        return root(random.gamma(key, shape_of(eta), shape, eta[0].dtype) / -eta[1], power)
+
     return Family(
-        log_partition=lambda eta: gammaln(eta[0] + 1) - (eta[0] + 1) * jnp.log(-eta[1]),
-        statistic=lambda x: (jnp.log(x), x),
-        log_base_measure=lambda x: 0.0,
+        log_partition=lambda eta: gammaln(shape_of(eta)) - shape_of(eta) * jnp.log(-eta[1]),
+        statistic=lambda x: (jnp.log(x), x if power == 1 else x**power),
+        log_base_measure=lambda x: math.log(abs(power)),
         support=support.interval(0),
-        sampler=lambda key, eta, shape: (
-            random.gamma(key, eta[0] + 1, shape, eta[0].dtype) / -eta[1]
-        ),
-        to_params=lambda eta: {"shape": eta[0] + 1, "rate": -eta[1]},
-        to_natural=lambda shape, rate: (shape - 1, -rate),
-        ranges={"shape": "positive", "rate": "positive"},
-        start=_start,
+        sampler=draw,
+        to_params=lambda eta: {"shape": shape_of(eta), name: from_rate(shape_of(eta), -eta[1])},
+        to_natural=lambda **params: (power * params["shape"] - 1, -rate_of(params)),
+        ranges={"shape": "positive", name: "positive"},
+        start=start,
         minimal=True,
-        boundary=Boundary.constant_data(lambda t: {"shape": jnp.inf, "rate": jnp.inf}),
+        boundary=Boundary.constant_data(lambda t: {"shape": jnp.inf, name: limit(t)}),
         centring=Centring(
             "scale",
-            params=lambda p, _, scale: {"shape": p["shape"], "rate": p["rate"] / scale},
-            statistic=lambda t, _, scale: (t[0] + jnp.log(scale), t[1] * scale),
-            location=lambda p: p["shape"] / p["rate"],
+            params=lambda p, _, scale: {"shape": p["shape"], name: rescale(p[name], scale)},
+            statistic=lambda t, _, scale: (t[0] + jnp.log(scale), times_power(t[1], scale, power)),
+            location=lambda p: root(p["shape"] / rate_of(p), power),
         ),
+        log_tails=lambda eta, x: power_tails(power, shape_of(eta), -eta[1], x),
     )
 
 
 @family_factory()
-def exponential() -> Family:
-    """Parameter `rate`, with T = x. A zero is in the support."""
-    return Family(
-        log_partition=lambda eta: -jnp.log(-eta),
-        statistic=lambda x: x,
-        log_base_measure=lambda x: 0.0,
-        support=support.interval(0, closed=True),
-        sampler=lambda key, eta, shape: random.exponential(key, shape, eta.dtype) / -eta,
-        to_params=lambda eta: {"rate": -eta},
-        to_natural=lambda rate: -rate,
-        ranges={"rate": "positive"},
-        closed_form=lambda t: {"rate": 1 / t},
-        boundary=Boundary.least(0),
-        centring=Centring(
-            "scale",
-            params=lambda p, _, scale: {"rate": p["rate"] / scale},
-            statistic=lambda t, _, scale: t * scale,
-            location=lambda p: 1 / p["rate"],
-        ),
+def gamma() -> Family:
+    """Parameters `shape` and `rate`, for x > 0. T = (log x, x)."""
+    return _power_is_gamma(1, "rate", lambda shape, rate: rate, jnp.divide)
+
+
+@family_factory()
+def inverse_gamma() -> Family:
+    """Parameters `shape` and `scale`, for x > 0. T = (log x, 1/x)."""
+    return _power_is_gamma(-1, "scale", lambda shape, rate: rate, jnp.multiply)
+
+
+@family_factory()
+def nakagami() -> Family:
+    """Parameters `shape` and `spread`, the mean of x², for x > 0. T = (log x, x²)."""
+    return _power_is_gamma(
+        2, "spread", jnp.divide, lambda spread, scale: spread * scale * scale, lambda t: t[1]
     )

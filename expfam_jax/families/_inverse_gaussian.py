@@ -10,6 +10,10 @@ from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.families._normal import HALF_LOG_2PI
 from expfam_jax.numerics import draws
+from expfam_jax.numerics.special.erf import erfcx
+from expfam_jax.numerics.special.incomplete import Tails, with_complement
+
+_MAX_CANCELLATION = 100
 
 
 def _params(eta: tuple[Array, Array]) -> Params:
@@ -21,9 +25,27 @@ def _draw(key: PRNGKeyArray, eta: tuple[Array, Array], shape: tuple[int, ...]) -
     return draws.inverse_gaussian(key, params["mean"], params["shape"], shape)
 
 
+def _log_tails(eta: tuple[Array, Array], x: Array) -> Tails:
+    """Φ(u) + exp(2 shape / mean) Φ(−v), with the exponential that its terms share taken out."""
+    p, q = jnp.sqrt(-eta[0]) * jnp.sqrt(x), jnp.sqrt(-eta[1]) / jnp.sqrt(x)
+    below, square = p < q, (p - q) ** 2
+    first, second = erfcx(jnp.where(below, q - p, p - q)), erfcx(p + q)
+    scaled = jnp.where(below, first + second, first - second) / 2
+    # Far out only the logarithm of the difference counts, so erfcx(t) ∝ 1/t is close enough.
+    remote = ~below & (square * jnp.sqrt(jnp.finfo(x.dtype).eps) > 1)
+    tail = jnp.log(jnp.where(remote, first * q / (p + q), scaled)) - square
+    # What survives the subtraction in the upper tail. Rounding x alone costs a factor of `square`.
+    kept = jnp.where(below, -jnp.expm1(tail), 2 * scaled / first)
+    trusted = remote | (kept * (1 + square) * _MAX_CANCELLATION > 1)
+    return with_complement(jnp.where(trusted, tail, jnp.nan), below)
+
+
 @family_factory()
 def inverse_gaussian() -> Family:
-    """Parameters `mean` and `shape`, with T = (x, 1/x). The variance is mean³ / shape."""
+    """Parameters `mean` and `shape`, for x > 0. T = (x, 1/x).
+
+    The variance is mean³ / shape.
+    """
     return Family(
         log_partition=lambda eta: -2 * jnp.sqrt(eta[0] * eta[1]) - jnp.log(-2 * eta[1]) / 2,
         statistic=lambda x: (x, 1 / x),
@@ -42,4 +64,5 @@ def inverse_gaussian() -> Family:
             location=lambda p: p["mean"],
             log_base_measure=lambda t, _, scale: -1.5 * jnp.log(scale),
         ),
+        log_tails=_log_tails,
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import random
+from jax.scipy.special import ndtri
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from expfam_jax.core import support
@@ -12,6 +13,8 @@ from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.numerics.special.erf import log_normal_tails
+from expfam_jax.numerics.special.incomplete import Tails
 
 HALF_LOG_2PI = math.log(2 * math.pi) / 2
 
@@ -25,6 +28,15 @@ def _params(eta: _Pair) -> dict[str, Array]:
 def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
     mean, variance = _params(eta).values()
     return mean + jnp.sqrt(variance) * random.normal(key, shape, mean.dtype)
+
+
+def _log_tails(eta: _Pair, x: Array) -> Tails:
+    return log_normal_tails((x - _params(eta)["mean"]) * jnp.sqrt(-2 * eta[1]))
+
+
+def _inverse_cdf(eta: _Pair, q: Array) -> Array:
+    mean, variance = _params(eta).values()
+    return mean + jnp.sqrt(variance) * ndtri(q)
 
 
 def _moved(t: _Pair, shift: Array, scale: Any = 1) -> _Pair:
@@ -61,12 +73,14 @@ def _of_known_variance(v: Any) -> Family:
             location=lambda p: p["mean"],
             log_base_measure=lambda t, shift, _: -shift * (t + shift / 2) / v,
         ),
+        log_tails=lambda eta, x: log_normal_tails((x - v * eta) / jnp.sqrt(v)),
+        inverse_cdf=lambda eta, q: v * eta + jnp.sqrt(v) * ndtri(q),
     )
 
 
 @family_factory(variance=support.interval(0))
 def normal(variance: ArrayLike | None = None) -> Family:
-    """Parameters `mean` and `variance`, with T = (x, x²); given the variance, `mean` and T = x."""
+    """Parameters `mean` and `variance`, for any x. T = (x, x²), or x if the variance is given."""
     if variance is not None:
         return _of_known_variance(variance)
     return Family(
@@ -83,13 +97,15 @@ def normal(variance: ArrayLike | None = None) -> Family:
             statistic=_moved,
             location=lambda p: p["mean"],
         ),
+        log_tails=_log_tails,
+        inverse_cdf=_inverse_cdf,
         **_SHARED,
     )
 
 
 @family_factory()
 def log_normal() -> Family:
-    """Parameters `mean` and `variance` of log x, with T = (log x, log² x)."""
+    """Parameters `mean` and `variance` of log x, for x > 0. T = (log x, log² x)."""
     return Family(
         statistic=lambda x: (jnp.log(x), jnp.log(x) ** 2),
         log_base_measure=lambda x: -jnp.log(x) - HALF_LOG_2PI,
@@ -105,5 +121,7 @@ def log_normal() -> Family:
             location=lambda p: jnp.exp(p["mean"]),
             log_base_measure=lambda t, _, scale: -jnp.log(scale),
         ),
+        log_tails=lambda eta, x: _log_tails(eta, jnp.log(x)),
+        inverse_cdf=lambda eta, q: jnp.exp(_inverse_cdf(eta, q)),
         **_SHARED,
     )

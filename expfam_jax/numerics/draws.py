@@ -1,16 +1,18 @@
 """Random draws that `jax.random` lacks, or makes with too few digits."""
 
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax, random
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
 
+from expfam_jax.numerics.special.gamma import stirling_error
 from expfam_jax.numerics.special.poisson import log_poisson
 
 Shape = tuple[int, ...]
 
-_MAX_PROPOSALS = 200  # each is accepted more often than not, so only a bad parameter gets here
+_MAX_PROPOSALS = 200  # at least one in four is accepted, so only a bad parameter gets here
 
 
 def open_uniform(key: PRNGKeyArray, shape: Shape, like: Array) -> Float[Array, "*shape"]:
@@ -65,6 +67,13 @@ def inverse_gaussian(key: PRNGKeyArray, mean: Array, shape_parameter: Array, sha
     return mean * jnp.where(take_larger, larger, 1 / larger)
 
 
+def half_integer_gamma(key: PRNGKeyArray, a: float, shape: Shape, like: Array) -> Array:
+    """Gamma draws of a small shape `a`, a multiple of ½, as a sum that needs no rejection."""
+    first, second = random.split(key)
+    whole = -jnp.log(open_uniform(first, (int(a), *shape), like)).sum(0)
+    return whole + random.normal(second, shape, like.dtype) ** 2 / 2 if a % 1 else whole
+
+
 def geometric(key: PRNGKeyArray, log_failure: Array, shape: Shape) -> Array:
     """The number of trials up to and including the first success."""
     return jnp.floor(jnp.log(open_uniform(key, shape, log_failure)) / log_failure) + 1
@@ -97,3 +106,37 @@ def poisson(key: PRNGKeyArray, rate: Float[Array, "*#shape"], shape: Shape) -> A
         return k, (k >= 0) & (jnp.log(height) <= log_poisson(k, large))
 
     return jnp.where(rate > 10, _by_rejection(second, shape, rate, propose), count)
+
+
+def _discrete_pareto(u: Array, shape_parameter: ArrayLike) -> tuple[Array, Array]:
+    """The whole part k of a Pareto draw, and k^(shape + 1) times its probability."""
+    k = jnp.floor(jnp.exp(-jnp.log(u) / shape_parameter))
+    settled = jnp.minimum(k, 1 / jnp.finfo(u.dtype).eps)  # k may have overflowed
+    return k, -settled * jnp.expm1(-shape_parameter * jnp.log1p(1 / settled))
+
+
+def zeta(key: PRNGKeyArray, exponent: Float[Array, ""], shape: Shape) -> Array:
+    """Devroye's rejection from the whole part of a Pareto draw. It fits worst at 1."""
+    excess = lax.stop_gradient(exponent) - 1
+
+    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+        k, weight = _discrete_pareto(u, excess)
+        return k, v * weight <= -jnp.expm1(-excess * math.log(2))
+
+    return _by_rejection(key, shape, excess, propose)
+
+
+def borel(key: PRNGKeyArray, decay: Float[Array, ""], shape: Shape) -> Array:
+    """Probabilities in proportion to exp(−decay · k − k) kᵏ⁻¹ / k!, by rejection.
+
+    Running the branching process instead would take without bound as its rate nears 1.
+    """
+    decay = lax.stop_gradient(decay)
+
+    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+        k, weight = _discrete_pareto(u, 0.5)
+        # The ratio of the two probabilities, over its greatest value, which is at 1.
+        log_ratio = decay * (1 - k) - stirling_error(k) + (1 - math.log(2 * math.pi) / 2)
+        return k, v * weight <= (1 - math.sqrt(0.5)) * jnp.exp(log_ratio)
+
+    return _by_rejection(key, shape, decay, propose)

@@ -1,5 +1,6 @@
 """The samplers at the ends of their ranges, where cancellation would show."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import stats
@@ -21,6 +22,8 @@ F = ef.families
         (F.inverse_gaussian(), {"mean": 1, "shape": 1e-9}, stats.invgauss(1e9, scale=1e-9)),
         (F.geometric(), {"p": 1e-12}, stats.geom(1e-12)),
         (F.log_series(), {"p": 0.01}, stats.logser(0.01)),
+        (F.continuous_bernoulli(), {"p": 0.5}, stats.uniform()),
+        (F.continuous_bernoulli(), {"p": 1e-300}, stats.expon(scale=1 / np.log(1e300))),
         (F.binomial(1e9), {"p": 0.3}, stats.binom(10**9, 0.3)),
     ],
     ids=lambda value: "" if hasattr(value, "cdf") else str(value),
@@ -31,6 +34,21 @@ def test_draws_follow_the_distribution_function(family, params, exact, rng):
     if family.support.discrete:
         uniform -= rng.uniform(size=len(x)) * (uniform - exact.cdf(x - 1))
     assert stats.kstest(uniform, "uniform").pvalue > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "values"),
+    [(F.zeta(), "exponent", [1.001, 1.2, 9]), (F.borel(), "rate", [0.01, 0.9, 1 - 1e-6])],
+    ids=["zeta", "borel"],
+)
+def test_counts_with_heavy_tails_have_their_probabilities(family, name, values, precision):
+    eta = family.natural(**{name: precision(values)})
+    x = np.asarray(family.sample(3 if precision.double else jax.random.key(3), eta, 100_000))
+    assert (x >= 1).all()
+    counts = np.arange(1, 2001.0)
+    expected = np.exp(np.asarray(family.log_prob(eta[:, None], precision(counts)), float)).cumsum(1)
+    for draws, cdf in zip(np.sort(x), expected, strict=True):
+        assert np.abs(np.searchsorted(draws, counts, "right") / len(draws) - cdf).max() < 0.006
 
 
 def test_a_batch_leads_and_a_bad_parameter_gives_nan():

@@ -1,7 +1,7 @@
 """The families of numbers."""
 
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 import expfam_jax as ef
 from tests.families.registry.entry import Entry
@@ -11,6 +11,53 @@ F = ef.families
 
 def categorical(p):
     return stats.rv_discrete(values=(np.arange(len(p)), np.divide(p, np.sum(p))))
+
+
+class _ContinuousBernoulli(stats.rv_continuous):
+    """For a p that is not ½."""
+
+    def _logpdf(self, x, p):
+        eta = special.logit(p)
+        return eta * x - np.log(special.exprel(eta))
+
+    def _pdf(self, x, p):
+        return np.exp(self._logpdf(x, p))
+
+    def _cdf(self, x, p):
+        return np.expm1(special.logit(p) * x) / np.expm1(special.logit(p))
+
+    def _sf(self, x, p):
+        return self._cdf(1 - x, 1 - p)
+
+    def _ppf(self, q, p):
+        return np.log1p(q * np.expm1(special.logit(p))) / special.logit(p)
+
+
+class _Borel(stats.rv_discrete):
+    def _logpmf(self, k, rate):
+        return (k - 1) * np.log(rate * k) - rate * k - special.gammaln(k + 1)
+
+    def _pmf(self, k, rate):
+        return np.exp(self._logpmf(k, rate))
+
+    def _sf(self, k, rate):
+        """By a sum, which for a rate up to 0.8 leaves out less than rounding."""
+        beyond = np.floor(k)[..., None] + np.arange(1, 2000)
+        return self._pmf(beyond, np.asarray(rate)[..., None]).sum(-1)
+
+    def _entropy(self, rate):
+        return special.entr(self._pmf(np.arange(1, 2000), rate)).sum()
+
+    def _rvs(self, rate, size=None, random_state=None):
+        total = living = np.ones(size, int)
+        while living.any():
+            living = random_state.poisson(rate * living)
+            total = total + living
+        return total
+
+
+def scaled(distribution, *shapes):
+    return lambda scale: distribution(*shapes, scale=scale)
 
 
 SHARES = {"p": [0.2, 0.5, 0.3]}
@@ -57,6 +104,35 @@ SCALARS = {
         0.7,
     ),
     "beta": Entry(F.beta, {"a": 1.5, "b": 12.0}, stats.beta, 1, 0.7),
+    "beta_prime": Entry(F.beta_prime, {"a": 2.5, "b": 6.0}, stats.betaprime, 0, 0.7),
+    "inverse_gamma": Entry(
+        F.inverse_gamma,
+        {"shape": 4.5, "scale": 3.0},
+        lambda shape, scale: stats.invgamma(shape, scale=scale),
+        0,
+        0.7,
+    ),
+    "nakagami": Entry(
+        F.nakagami,
+        {"shape": 1.8, "spread": 5.0},
+        lambda shape, spread: stats.nakagami(shape, scale=spread**0.5),
+        0,
+        0.7,
+    ),
+    "chi_squared": Entry(F.chi_squared, {"df": 4.5}, stats.chi2, 0),
+    "chi": Entry(F.chi, {"df": 3.5}, stats.chi, 0),
+    "half_normal": Entry(F.half_normal, {"scale": 2.5}, scaled(stats.halfnorm), -1, 0),
+    "rayleigh": Entry(F.rayleigh, {"scale": 2.5}, scaled(stats.rayleigh), 0),
+    "maxwell": Entry(F.maxwell, {"scale": 2.5}, scaled(stats.maxwell), 0),
+    "levy": Entry(F.levy, {"scale": 2.5}, scaled(stats.levy), 0),
+    "weibull": Entry(lambda: F.weibull(1.7), {"scale": 2.5}, scaled(stats.weibull_min, 1.7), -1),
+    "pareto": Entry(
+        lambda: F.pareto(1.5), {"shape": 3.5}, lambda shape: stats.pareto(shape, scale=1.5), 1, 1.5
+    ),
+    "laplace": Entry(lambda: F.laplace(-2), {"scale": 2.5}, scaled(stats.laplace, -2), np.inf, -2),
+    "continuous_bernoulli": Entry(
+        F.continuous_bernoulli, {"p": 0.2}, _ContinuousBernoulli(a=0, b=1), 1.5, 1
+    ),
     "von_mises": Entry(
         F.von_mises,
         {"loc": 2.5, "concentration": 3.0},
@@ -75,6 +151,8 @@ SCALARS = {
     "poisson": Entry(F.poisson, {"rate": 14.0}, lambda rate: stats.poisson(rate), 2.5, 0),
     "geometric": Entry(F.geometric, {"p": 0.3}, stats.geom, 0, 1),
     "log_series": Entry(F.log_series, {"p": 0.8}, stats.logser, 0, 1),
+    "zeta": Entry(F.zeta, {"exponent": 3.5}, lambda exponent: stats.zipf(exponent), 0, 1),
+    "borel": Entry(F.borel, {"rate": 0.6}, _Borel(a=1), 0, 1),
     "negative_binomial": Entry(
         lambda: F.negative_binomial(size=2.5),
         {"mean": 6.0},
