@@ -53,7 +53,8 @@ def borel() -> Family:
         domain=lambda eta: eta < 0,
         sampler=lambda key, eta, shape: draws.borel(key, -eta, shape),
         to_params=lambda eta: {"rate": jnp.exp(_log_rate(eta))},
-        to_natural=lambda rate: _natural(jnp.log(rate)),
+        # A rate above 1 would give the η of another rate below it.
+        to_natural=lambda rate: jnp.where(rate > 1, jnp.nan, _natural(jnp.log(rate))),
         ranges={"rate": "probability"},
         closed_form=lambda t: {"rate": (t - 1) / t},
         boundary=Boundary.least(1),

@@ -33,7 +33,8 @@ def _log_tails(eta: tuple[Array, Array], x: Array) -> Tails:
     scaled = jnp.where(below, first + second, first - second) / 2
     # Far out only the logarithm of the difference counts, so erfcx(t) ∝ 1/t is close enough.
     remote = ~below & (square * jnp.sqrt(jnp.finfo(x.dtype).eps) > 1)
-    tail = jnp.log(jnp.where(remote, first * q / (p + q), scaled)) - square
+    share = jnp.where(remote, jnp.log(q) - jnp.log(p + q), 0)
+    tail = jnp.log(jnp.where(remote, first, scaled)) + share - square
     # What survives the subtraction in the upper tail. Rounding x alone costs a factor of `square`.
     kept = jnp.where(below, -jnp.expm1(tail), 2 * scaled / first)
     trusted = remote | (kept * (1 + square) * _MAX_CANCELLATION > 1)

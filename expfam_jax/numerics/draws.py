@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax, random
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from expfam_jax.numerics.special.gamma import stirling_error
 from expfam_jax.numerics.special.poisson import log_poisson
@@ -108,7 +108,7 @@ def poisson(key: PRNGKeyArray, rate: Float[Array, "*#shape"], shape: Shape) -> A
     return jnp.where(rate > 10, _by_rejection(second, shape, rate, propose), count)
 
 
-def _discrete_pareto(u: Array, shape_parameter: ArrayLike) -> tuple[Array, Array]:
+def _discrete_pareto(u: Array, shape_parameter: Array | float) -> tuple[Array, Array]:
     """The whole part k of a Pareto draw, and k^(shape + 1) times its probability."""
     k = jnp.floor(jnp.exp(-jnp.log(u) / shape_parameter))
     settled = jnp.minimum(k, 1 / jnp.finfo(u.dtype).eps)  # k may have overflowed

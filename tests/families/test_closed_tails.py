@@ -10,6 +10,7 @@ import pytest
 
 import expfam_jax as ef
 from tests.families.registry.scalars import SCALARS
+from tests.slow import needs_every_family
 from tests.tails import (
     DIGITS,
     beta_tails,
@@ -199,8 +200,7 @@ def test_every_closed_tail_has_a_case():
 @pytest.mark.parametrize("name", CASES)
 def test_log_tails(name, precision, request):
     family, etas, xs, exact, loops = CASES[name]
-    if loops and not (precision.double or request.config.getoption("--every-family")):
-        pytest.skip("needs --every-family")
+    needs_every_family(request, loops and not precision.double)
     rows, found = on_grid(family.definition.log_tails, etas, xs, precision)
     with mp.workdps(DIGITS):
         error = tail_error(found, [exact(*row) for row in rows])

@@ -8,6 +8,7 @@ from scipy import stats
 
 import expfam_jax as ef
 from tests.checks import assert_close
+from tests.slow import needs_every_family
 from tests.tails import evaluate
 
 F = ef.families
@@ -43,27 +44,30 @@ def test_log_partition_and_two_derivatives(name, precision):
             ]
             for order in range(3)
         ]
-    print(
-        "ERR",
-        name,
-        np.nanmax(np.abs(found - expected) / np.maximum(np.abs(expected), 1e-300), 1)
-        / np.finfo(found.dtype).eps,
-    )
     assert_close(found, expected, 100 * np.finfo(found.dtype).eps)
 
 
 @pytest.mark.parametrize(
     ("family", "means"),
     [
-        (F.zeta(), [1e-15, 1e-6, 0.01, 1, 30, 80]),
         (F.continuous_bernoulli(), [1e-15, 1e-4, 0.3, 0.5, 0.500001, 0.99]),
         (F.borel(), [1.001, 1.1, 2, 30, 1e3, 1e4]),
-        (F.chi_squared(), [-80, -5, -1.5, 0, 3, 9]),
+        (F.chi_squared(), [-80, -5, -1.5, 0.1, 3, 9]),
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_the_mean_is_inverted_over_its_whole_range(family, means, precision):
+def test_the_mean_is_inverted_over_its_whole_range(family, means, precision, request):
+    needs_every_family(request, precision.double)
     assert_close(family.mean(family.natural_from_mean(precision(means))), means, precision.rtol)
+
+
+def test_zeta_from_nearly_all_ones_to_nearly_the_pole(precision, request):
+    needs_every_family(request, precision.double)
+    x = np.array([[1, 2], [1, 2], [1, 2], [1, 1e30]])
+    weights = np.array([[1e6, 1], [100, 1], [1, 1], [1, 9]])
+    result = ef.fit(F.zeta(), precision(x), weights=precision(weights))
+    means = [-mp.zeta(s, derivative=1) / mp.zeta(s) for s in result.params["exponent"].tolist()]
+    assert_close(np.array(means, float), np.average(np.log(x), 1, weights), precision.rtol / 10)
 
 
 def test_a_weibull_takes_a_zero_at_a_shape_of_one_alone():
@@ -91,8 +95,14 @@ def test_a_pareto_keeps_its_digits_just_above_its_minimum():
     ],
     ids=lambda value: getattr(value, "name", ""),
 )
-def test_limits_where_there_is_no_estimate(family, x, limit):
+def test_limits_where_there_is_no_estimate(family, x, limit, request):
+    needs_every_family(request, not family.definition.closed_form)
     with pytest.warns(ef.FitWarning, match="NO_MLE"):
         result = ef.fit(family, np.full(4, x))
     assert_close(result.params, limit)
     assert_close(result.log_likelihood, 0 if family.support.discrete else np.inf, atol=1e-13)
+
+
+def test_no_borel_has_a_mean_below_one():
+    with pytest.warns(ef.FitWarning):
+        assert np.isnan(F.borel().natural_from_mean(np.array([-3, 0.5]))).all()

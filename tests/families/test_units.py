@@ -8,6 +8,7 @@ import pytest
 import expfam_jax as ef
 from tests.checks import assert_close
 from tests.families.registry.scalars import SCALARS
+from tests.slow import needs_every_family
 
 F = ef.families
 
@@ -31,13 +32,15 @@ def check(result, unit, x, precision):
 @pytest.mark.parametrize(
     "name", ["inverse_gamma", "nakagami", "half_normal", "rayleigh", "maxwell", "levy", "weibull"]
 )
-def test_scale_families(name, precision, rng):
+def test_scale_families(name, precision, rng, request):
+    needs_every_family(request, precision.double or name in ("rayleigh", "weibull"))
     x, unit = SCALARS[name].draw(rng, 200), units(precision)
     check(ef.fit(SCALARS[name].family, precision(unit[:, None] * x)), unit, x, precision)
 
 
 @pytest.mark.parametrize(("name", "fixed"), [("pareto", 1.5), ("laplace", -2)])
-def test_families_whose_fixed_number_has_units(name, fixed, precision, rng):
+def test_families_whose_fixed_number_has_units(name, fixed, precision, rng, request):
+    needs_every_family(request, precision.double)
     x, unit = SCALARS[name].draw(rng, 200), units(precision)
     result = ef.fit(getattr(F, name)(fixed * unit), precision(unit[:, None] * x))
     check(result, unit, x, precision)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from expfam_jax.numerics.special.incomplete import log_beta_tails, log_gamma_tails
+from tests.slow import needs_every_family
 from tests.tails import beta_tails, evaluate, gamma_tails, tail_error
 
 DEVIATIONS = np.array([-30, -6, -1.5, -0.3, 0, 0.3, 1.5, 6, 30])
@@ -76,7 +77,9 @@ BETA_POINTS = [(2, 1, 0.55), (3, 2, 0.7), (0.1, 2, 0.2), (5, 0.2, 0.95), (40, 70
     [(gamma, gamma_tails, GAMMA_POINTS), (beta, beta_tails, BETA_POINTS)],
     ids=["gamma", "beta"],
 )
-def test_gradients(function, exact, rows, precision):
+def test_gradients(function, exact, rows, precision, request):
+    needs_every_family(request, function is beta and not precision.double)
+
     def log_odds(*row):
         return jnp.subtract(*function(*row))
 
@@ -92,7 +95,8 @@ def test_gradients(function, exact, rows, precision):
     np.testing.assert_allclose(found, expected, rtol=300 * np.finfo(found.dtype).eps)
 
 
-def test_second_derivative_in_a_whole_shape():
+def test_second_derivative_in_a_whole_shape(request):
+    needs_every_family(request)
     with jax.enable_x64(True):
         found = jax.grad(jax.grad(lambda a: gamma(a, 3.5)[1]))(2.0)
     expected = mp.diff(lambda a: mp.log(mp.gammainc(a, 3.5, regularized=True)), 2, 2)

@@ -6,6 +6,7 @@ its logarithm, so that it does no harm if the argument itself has underflowed.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -131,12 +132,11 @@ def _gamma_tails(a: Number, x: Number, log_x: Number) -> Tails:
     lower, gap = x < a + 1, x - a
 
     def level(n: Array) -> _Level:
-        pairs = zip(
-            _beta_level(n, a, jnp.zeros_like(x), jnp.ones_like(x), x, -gap),
-            (n, a - n, gap + (2 * n + 1), 1),  # Legendre's, for the upper tail
-            strict=True,
+        zero, one = jnp.zeros_like(x), jnp.ones_like(x)
+        legendre = n, a - n, gap + (2 * n + 1), one  # for the upper tail
+        return jax.tree.map(
+            partial(jnp.where, lower), _beta_level(n, a, zero, one, x, -gap), legendre
         )
-        return tuple(jnp.where(lower, *pair) for pair in pairs)  # type: ignore[return-value]
 
     first = jnp.where(lower, a / (a + 1) * (1 - gap), gap + 1)
     fraction = _fraction(first, level, _within_reach(a, gap))
