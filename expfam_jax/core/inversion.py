@@ -101,7 +101,8 @@ def _by_closed_form(
         return jnp.abs(inner(rounding, moved))
 
     index = jnp.arange(layout.size)
-    signs = jnp.stack([1 - index % 2 * 2, 1 - index // 2 % 2 * 2]).astype(t.dtype)
+    # Mixed signs cancel in a length such as |t|, so one pattern has none.
+    signs = (1 - 2 * jnp.stack([index % 2, index // 2 % 2, 0 * index])).astype(t.dtype)
     resolved = jnp.isfinite(value) & (jax.vmap(squared_noise)(signs).max() <= tolerance**2)
     status = jnp.where(resolved, Status.CONVERGED, Status.IMPRECISE)
     still = jax.tree.map(jnp.zeros_like, eta)
