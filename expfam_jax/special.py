@@ -20,6 +20,7 @@ __all__ = [
     "log1mexp",
     "log_i0",
     "log_i0_sqrt",
+    "log_iv_sqrt",
     "polygamma",
     "softplus",
 ]
@@ -46,5 +47,6 @@ gammaln = _public(gamma.gammaln)
 log1mexp = _public(logexp.log1mexp)
 log_i0 = _public(bessel.log_i0)
 log_i0_sqrt = _public(bessel.log_i0_sqrt)
+log_iv_sqrt = _public(bessel.log_iv_sqrt)
 polygamma = _public(gamma.polygamma)
 softplus = _public(logexp.softplus)
