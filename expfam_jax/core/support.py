@@ -8,7 +8,18 @@ from typing import Any, Protocol
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-__all__ = ["Support", "counts", "integers", "interval", "points", "simplex"]
+from expfam_jax.numerics import definite
+
+__all__ = [
+    "Support",
+    "counts",
+    "integers",
+    "interval",
+    "points",
+    "positive_definite",
+    "simplex",
+    "sphere",
+]
 
 
 class Support(Protocol):
@@ -116,3 +127,37 @@ def simplex() -> Simplex:
 def counts(parts: int, total: ArrayLike | None = None) -> Counts:
     """Vectors of `parts` counts, with the given sum if there is one."""
     return Counts(parts, total)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sphere:
+    discrete = False
+
+    def contains(self, x: Array) -> Array:
+        return abs((x * x).sum() - 1) < 2e-5
+
+    def __str__(self) -> str:
+        return "a vector of length 1"
+
+
+@dataclasses.dataclass(frozen=True)
+class PositiveDefinite:
+    discrete = False
+
+    def contains(self, x: Array) -> Array:
+        if x.ndim != 2 or x.shape[0] != x.shape[1]:
+            raise ValueError(f"Each row must be a square matrix, but has shape {x.shape}.")
+        return definite.is_definite(x, asymmetry=1e-5)
+
+    def __str__(self) -> str:
+        return "a symmetric, positive definite matrix"
+
+
+def sphere() -> Sphere:
+    """Vectors of length 1, within 1e-5, so that they may have been through float32."""
+    return Sphere()
+
+
+def positive_definite() -> PositiveDefinite:
+    """Positive definite matrices, symmetric within 1e-5 on the scale of correlations."""
+    return PositiveDefinite()

@@ -1,0 +1,150 @@
+"""One symmetric matrix: its packed triangle and, if it is positive definite, its factors.
+
+Under `vmap`, LAPACK is called once per matrix, which for a tiny one costs many times the
+arithmetic. So a small matrix is taken apart, and each step on an entry becomes a vector operation
+across the batch. Only the upper triangle is read, and all is NaN unless the matrix is definite.
+"""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+_UNROLLED = 5  # rows: the code grows as their cube, and the time to compile it faster still
+
+_Entries = dict[tuple[int, int], Float[Array, ""]]
+
+
+def _upper(rows: int) -> list[tuple[int, int]]:
+    return [(i, j) for i in range(rows) for j in range(i, rows)]
+
+
+def side(packed: Float[Array, " packed"]) -> int:
+    """The number of rows of the matrix that has this triangle."""
+    return math.isqrt(2 * len(packed))
+
+
+def pack(matrix: Float[Array, "k k"]) -> Float[Array, " packed"]:
+    """The upper triangle, by rows."""
+    if len(matrix) > _UNROLLED:
+        return matrix[np.triu_indices(len(matrix))]
+    return jnp.stack([matrix[place] for place in _upper(len(matrix))])
+
+
+def unpack(packed: Float[Array, " packed"]) -> Float[Array, "k k"]:
+    place = np.zeros((side(packed),) * 2, np.int32)
+    place[np.triu_indices(len(place))] = np.arange(len(packed))
+    place = np.maximum(place, place.T)
+    if len(place) > _UNROLLED:
+        return packed[place]
+    entries = list(packed)
+    return jnp.stack([jnp.stack([entries[n] for n in row]) for row in place])
+
+
+def _eliminate(matrix: Float[Array, "k k"]) -> tuple[_Entries, list[Float[Array, ""]]]:
+    """U above its unit diagonal, and the diagonal D, such that the matrix is UᵀDU."""
+    rows = len(matrix)
+    rest = {place: matrix[place] for place in _upper(rows)}
+    unit, diagonal = {}, []
+    for k in range(rows):
+        diagonal.append(jnp.where(rest[k, k] > 0, rest[k, k], jnp.nan))
+        reciprocal = 1 / diagonal[k]
+        for i in range(k + 1, rows):
+            unit[k, i] = rest[k, i] * reciprocal
+            for j in range(i, rows):
+                rest[i, j] -= unit[k, i] * rest[k, j]
+    return unit, diagonal
+
+
+def cholesky(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
+    """The lower triangular L for which the matrix is LLᵀ."""
+    rows = range(len(matrix))
+    if len(rows) > _UNROLLED:
+        return lax.linalg.cholesky(jnp.triu(matrix) + jnp.triu(matrix, 1).T, symmetrize_input=False)
+    unit, diagonal = _eliminate(matrix)
+    roots = [jnp.sqrt(pivot) for pivot in diagonal]
+    return jnp.array([[roots[j] * unit.get((j, i), int(i == j)) for j in rows] for i in rows])
+
+
+def is_definite(matrix: Float[Array, "k k"], asymmetry: float) -> Bool[Array, ""]:
+    """Whether it is finite, definite, and symmetric to `asymmetry` on the scale of correlations."""
+
+    def agree(upper: Array, lower: Array, first: Array, second: Array) -> Array:
+        return (upper - lower) / first * ((upper - lower) / second) < asymmetry**2
+
+    if len(matrix) > _UNROLLED:
+        diagonal = jnp.diagonal(matrix)
+        symmetric = agree(matrix, matrix.T, diagonal[:, None], diagonal).all()
+        return symmetric & (cholesky(matrix)[-1, -1] > 0)
+    found = _eliminate(matrix)[1][-1] > 0
+    for i, j in _upper(len(matrix)):
+        entries = matrix[i, j], matrix[j, i], matrix[i, i], matrix[j, j]
+        found &= matrix[i, i] < jnp.inf if i == j else agree(*entries)
+    return found
+
+
+def log_det(matrix: Float[Array, "k k"]) -> Float[Array, ""]:
+    if len(matrix) > _UNROLLED:
+        return 2 * jnp.log(jnp.diagonal(cholesky(matrix))).sum()
+    first, *rest = map(jnp.log, _eliminate(matrix)[1])  # their product could overflow
+    return sum(rest, first)
+
+
+def solve(matrix: Float[Array, "k k"], vector: Float[Array, " k"]) -> Float[Array, " k"]:
+    if len(matrix) > _UNROLLED:
+        return jax.scipy.linalg.cho_solve((cholesky(matrix), True), vector)
+    (unit, diagonal), x = _eliminate(matrix), list(vector)
+    for (i, j), entry in unit.items():
+        x[j] -= entry * x[i]
+    x = [entry * (1 / pivot) for entry, pivot in zip(x, diagonal, strict=True)]
+    for (i, j), entry in reversed(unit.items()):
+        x[i] -= entry * x[j]
+    return jnp.stack(x)
+
+
+def _inverse_entries(matrix: Float[Array, "k k"]) -> list[Float[Array, ""]]:
+    """The inverse's upper triangle by rows, not yet stacked, for at most `_UNROLLED` rows."""
+    (unit, diagonal), rows = _eliminate(matrix), len(matrix)
+    found: _Entries = {}
+    # From the last row up, by U M⁻¹ = D⁻¹U⁻ᵀ, whose right side is zero above the diagonal.
+    for i, j in reversed(_upper(rows)):
+        known = sum(unit[i, n] * found[min(n, j), max(n, j)] for n in range(i + 1, rows))
+        found[i, j] = (1 / diagonal[i] if i == j else 0) - jnp.asarray(known)
+    return [found[place] for place in _upper(rows)]
+
+
+def inverse(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
+    """The inverse, symmetric to the last bit."""
+    if len(matrix) <= _UNROLLED:
+        return unpack(jnp.stack(_inverse_entries(matrix)))
+    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+    found = jax.scipy.linalg.cho_solve((cholesky(matrix), True), eye)
+    return (found + found.T) / 2
+
+
+def _sums(
+    entries: list[Float[Array, " n"]], weights: Float[Array, " n"]
+) -> Float[Array, " packed"]:
+    """Stacking the entries before the sum, or a tiny matrix product, takes twice as long."""
+    return jnp.stack([(weights * entry).sum() for entry in entries])
+
+
+def sum_of_outers(x: Float[Array, "n k"], weights: Float[Array, " n"]) -> Float[Array, " packed"]:
+    """The upper triangle of Σ w xxᵀ."""
+    if x.shape[1] > _UNROLLED:
+        return pack((weights[:, None] * x).T @ x)
+    return _sums([x[:, i] * x[:, j] for i, j in _upper(x.shape[1])], weights)
+
+
+def sum_of_matrices(
+    x: Float[Array, "n k k"], weights: Float[Array, " n"], *, inverted: bool
+) -> Float[Array, " packed"]:
+    """The upper triangle of Σ w x or, if `inverted`, of Σ w x⁻¹."""
+    if x.shape[1] > _UNROLLED:
+        return pack((weights[:, None, None] * (jax.vmap(inverse)(x) if inverted else x)).sum(0))
+    if inverted:
+        return _sums(jax.vmap(_inverse_entries)(x), weights)
+    return _sums([x[:, i, j] for i, j in _upper(x.shape[1])], weights)
