@@ -1,4 +1,4 @@
-"""Draws from k categories. η holds the k − 1 log odds against the last category."""
+"""Draws from categories. For k of them, η holds the k − 1 log odds against the last."""
 
 import operator
 from typing import Any
@@ -12,12 +12,18 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.numerics.special.gamma import gammaln
+from expfam_jax.numerics import draws
+from expfam_jax.numerics.special.gamma import betaln, gammaln
+from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.poisson import log_poisson
 
 
 def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
     return jnp.append(eta, 0)
+
+
+def _log_arrangements(x: Float[Array, " k"]) -> Float[Array, ""]:
+    return gammaln(x.sum() + 1) - gammaln(x + 1).sum()
 
 
 def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> Family:
@@ -70,10 +76,11 @@ def categorical(k: int) -> Family:
 
 @family_factory(trials=support.integers(1))
 def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
-    """Parameter `p`, for rows of k counts.
+    """Parameter `p`, for rows of k counts. T is the first k − 1 counts or, without `trials`, the
+    first k − 1 proportions.
 
-    Given `trials`, every row sums to it and T is the first k − 1 counts. Without, each row has its
-    own total, T is its first k − 1 proportions, and the methods describe one trial.
+    Given `trials`, every row sums to it. Without, each row has its own total, and the methods
+    describe one trial.
     """
     n: Any = 1 if trials is None else trials
 
@@ -95,8 +102,54 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
         statistic=statistic,
         event_ndim=1,
         exposure=jnp.sum if trials is None else None,
-        log_base_measure=lambda x: gammaln(x.sum() + 1) - gammaln(x + 1).sum(),
+        log_base_measure=_log_arrangements,
         log_density=log_density,
         support=support.counts(k, trials),
         sampler=draw,
+    )
+
+
+@family_factory(size=support.interval(0))
+def negative_multinomial(size: ArrayLike) -> Family:
+    """Parameter `mean`, a vector, for rows of counts. T = x.
+
+    The counts are Poisson with a shared gamma factor, so their covariance is
+    diag(mean) + mean meanᵀ / size. η = log(mean / (size + Σ mean)).
+    """
+    r: Any = size
+
+    def mean(eta: Float[Array, " k"]) -> Float[Array, " k"]:
+        return r * jnp.exp(eta) / -jnp.expm1(jax.nn.logsumexp(eta))
+
+    def log_base_measure(x: Float[Array, " k"]) -> Array:
+        total = x.sum()
+        return _log_arrangements(x) - betaln(r, total + 1) - jnp.log(total + r)
+
+    def log_density(eta: Float[Array, " k"], x: Float[Array, " k"]) -> Array:
+        # A fit outside the domain must come out imprecise, and not as bad data.
+        stop = jnp.maximum(-jnp.expm1(jax.nn.logsumexp(eta)), jnp.finfo(eta.dtype).eps)
+        trials = x.sum() + r
+        counts = log_poisson(x, trials * jnp.exp(eta)).sum() + log_poisson(r, trials * stop)
+        return counts - log_poisson(trials, trials) - jnp.log1p(x.sum() / r)
+
+    def draw(key: PRNGKeyArray, eta: Float[Array, " k"], shape: tuple[int, ...]) -> Array:
+        first, second = random.split(key)
+        factor = random.gamma(first, r, (*shape, 1), eta.dtype) / r
+        return draws.poisson(second, factor * mean(eta), (*shape, len(eta)))
+
+    return Family(
+        log_partition=lambda eta: -r * log1mexp(jax.nn.logsumexp(eta)),
+        statistic=lambda x: x,
+        event_ndim=1,
+        log_base_measure=log_base_measure,
+        log_density=log_density,
+        support=support.integers(0),
+        # Nearer the edge, the rounding of η leaves 1 − Σ exp η without two digits.
+        domain=lambda eta: jax.nn.logsumexp(eta) < -128 * jnp.finfo(eta.dtype).eps,
+        sampler=draw,
+        to_params=lambda eta: {"mean": mean(eta)},
+        to_natural=lambda mean: jnp.log(mean / (r + mean.sum())),
+        ranges={"mean": "positive"},
+        closed_form=lambda t: {"mean": t},
+        boundary=Boundary(lambda t, low, high: ((t == 0) & (high <= 0)).any()),
     )

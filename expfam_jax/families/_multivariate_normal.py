@@ -1,8 +1,8 @@
-"""The multivariate normal distribution."""
+"""Normal vectors, with a full, a diagonal or an isotropic covariance."""
 
-import jax
+from typing import Any
+
 import jax.numpy as jnp
-import numpy as np
 from jax import random
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
@@ -11,59 +11,53 @@ from expfam_jax.core.centring import Centring, Params
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.families._normal import HALF_LOG_2PI
+from expfam_jax.families._normal import HALF_LOG_2PI, normal
+from expfam_jax.numerics import definite
+from expfam_jax.numerics.definite import pack, unpack
 from expfam_jax.numerics.special.series import is_double
 
 _Pair = tuple[Float[Array, " k"], Float[Array, " packed"]]
 
 
-def _pack(matrix: Float[Array, "k k"]) -> Float[Array, " packed"]:
-    return matrix[np.triu_indices(len(matrix))]
+def to_precision(packed: Float[Array, " packed"]) -> Float[Array, "k k"]:
+    """The P for which ⟨packed, the upper triangle of S⟩ = −tr(PS) / 2."""
+    # An entry off the diagonal stands for two terms of the trace.
+    return -unpack(packed) * (1 + jnp.eye(definite.side(packed), dtype=packed.dtype))
 
 
-def _unpack(pair: _Pair) -> Float[Array, "k k"]:
-    """The symmetric matrix whose upper triangle is the second part."""
-    place = np.zeros((len(pair[0]),) * 2, np.int32)
-    place[np.triu_indices(len(place))] = np.arange(len(pair[1]))
-    return pair[1][np.maximum(place, place.T)]
+def from_precision(precision: Float[Array, "k k"]) -> Float[Array, " packed"]:
+    return pack(-precision / (1 + jnp.eye(len(precision), dtype=precision.dtype)))
 
 
-def _precision(eta: _Pair) -> Float[Array, "k k"]:
-    # An entry off the diagonal stands for two terms of the quadratic form.
-    return -_unpack(eta) * (1 + jnp.eye(len(eta[0]), dtype=eta[0].dtype))
-
-
-def _solve(matrix: Float[Array, "k k"], vector: Float[Array, " k"]) -> tuple[Array, Array]:
-    """M⁻¹v and M⁻¹."""
-    factor = jnp.linalg.cholesky(matrix), True
-    inverse = jax.scipy.linalg.cho_solve(factor, jnp.eye(len(matrix), dtype=matrix.dtype))
-    return jax.scipy.linalg.cho_solve(factor, vector), (inverse + inverse.T) / 2
+def has_a_square(x: Float[Array, "*b"]) -> Bool[Array, ""]:
+    """Whether x² keeps its digits. Without a frame of scale, the information needs it to."""
+    limits = jnp.finfo(x.dtype)
+    return ((x * x > limits.tiny / limits.eps) & (x * x < limits.max * limits.eps)).all()
 
 
 def _log_partition(eta: _Pair) -> Float[Array, ""]:
-    factor = jnp.linalg.cholesky(_precision(eta))
-    whitened = jax.scipy.linalg.solve_triangular(factor, eta[0], lower=True)
-    return whitened @ whitened / 2 - jnp.log(jnp.diagonal(factor)).sum()
+    precision = to_precision(eta[1])
+    return ((eta[0] * definite.solve(precision, eta[0])).sum() - definite.log_det(precision)) / 2
 
 
 def _params(eta: _Pair) -> Params:
-    mean, covariance = _solve(_precision(eta), eta[0])
-    return {"mean": mean, "covariance": covariance}
+    precision = to_precision(eta[1])
+    return {"mean": definite.solve(precision, eta[0]), "covariance": definite.inverse(precision)}
 
 
 def _natural(mean: Float[Array, " k"], covariance: Float[Array, "k k"]) -> _Pair:
-    first, precision = _solve(covariance, mean)
-    return first, _pack(-precision / (1 + jnp.eye(len(mean), dtype=mean.dtype)))
+    covariance = (covariance + covariance.T) / 2
+    return definite.solve(covariance, mean), from_precision(definite.inverse(covariance))
 
 
 def _moments(t: _Pair) -> Params:
-    return {"mean": t[0], "covariance": _unpack(t) - jnp.outer(t[0], t[0])}
+    return {"mean": t[0], "covariance": unpack(t[1]) - jnp.outer(t[0], t[0])}
 
 
 def _is_singular(t: _Pair) -> Bool[Array, ""]:
     """Whether the rows lie in a hyperplane, to rounding."""
-    _, precision = _solve(_moments(t)["covariance"], t[0])
-    inflation = jnp.diagonal(precision) * jnp.diagonal(_unpack(t))
+    precision = definite.inverse(_moments(t)["covariance"])
+    inflation = jnp.diagonal(precision) * jnp.diagonal(unpack(t[1]))
     return ~(inflation.sum() < 1 / (16 * jnp.finfo(inflation.dtype).eps))
 
 
@@ -79,7 +73,7 @@ def _closed_form(t: _Pair) -> Params:
 
 def _moved(t: _Pair, shift: Float[Array, " k"], scale: Float[Array, " k"]) -> _Pair:
     cross = jnp.outer(shift, scale * t[0] + shift / 2)
-    return shift + scale * t[0], _pack(cross + cross.T + jnp.outer(scale, scale) * _unpack(t))
+    return shift + scale * t[0], pack(cross + cross.T + jnp.outer(scale, scale) * unpack(t[1]))
 
 
 def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
@@ -89,10 +83,10 @@ def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
 
 @family_factory()
 def multivariate_normal() -> Family:
-    """Parameters `mean` and `covariance`, with T = (x, the upper triangle of xxᵀ by rows)."""
+    """Parameters `mean` and `covariance`, for vectors. T = (x, xxᵀ's upper triangle by rows)."""
     return Family(
         log_partition=_log_partition,
-        statistic=lambda x: (x, _pack(jnp.outer(x, x))),
+        statistic=lambda x: (x, pack(jnp.outer(x, x))),
         event_ndim=1,
         log_base_measure=lambda x: -len(x) * HALF_LOG_2PI,
         support=support.interval(),
@@ -111,5 +105,64 @@ def multivariate_normal() -> Family:
             statistic=_moved,
             location=lambda p: p["mean"],
         ),
-        weighted_sum=lambda x, w: ((w[:, None] * x).sum(0), _pack((w[:, None] * x).T @ x)),
+        weighted_sum=lambda x, w: ((w[:, None] * x).sum(0), definite.sum_of_outers(x, w)),
+    )
+
+
+def _uncorrelated(**particular: Any) -> Family:
+    """The scalar normal's functions act entry by entry, and broadcast a single variance."""
+    entry = normal().definition
+
+    def draw(key: PRNGKeyArray, eta: Any, shape: tuple[int, ...]) -> Array:
+        mean, variance = entry.params(eta).values()
+        return mean + jnp.sqrt(variance) * random.normal(key, (*shape, len(mean)), mean.dtype)
+
+    return Family(
+        event_ndim=1,
+        log_base_measure=lambda x: -len(x) * HALF_LOG_2PI,
+        support=support.interval(),
+        sampler=draw,
+        to_params=entry.to_params,
+        to_natural=entry.to_natural,
+        log_partition=lambda eta: entry.log_partition(eta).sum(),
+        ranges={"variance": "positive"},
+        **particular,
+    )
+
+
+@family_factory()
+def diagonal_normal() -> Family:
+    """Parameters `mean` and `variance`, both vectors, for vectors of independent normal entries.
+    T = (x, x²), entry by entry.
+    """
+    entry = normal().definition
+    return _uncorrelated(
+        statistic=entry.statistic,
+        closed_form=entry.closed_form,
+        boundary=Boundary(lambda t, low, high: (low == high).any()),
+        centring=entry.centring,
+    )
+
+
+def _isotropic_fit(t: tuple[Float[Array, " k"], Float[Array, ""]]) -> Params:
+    variance = (t[1] - (t[0] ** 2).sum()) / len(t[0])
+    return {"mean": t[0], "variance": jnp.where(has_a_square(variance), variance, jnp.nan)}
+
+
+@family_factory()
+def isotropic_normal() -> Family:
+    """Parameters `mean`, a vector, and one `variance`, for vectors of independent normal entries.
+    T = (x, |x|²).
+    """
+    return _uncorrelated(
+        statistic=lambda x: (x, (x * x).sum()),
+        closed_form=_isotropic_fit,
+        boundary=Boundary.constant_data(lambda t: {"mean": t[0], "variance": 0.0}),
+        # A frame's scale differs between coordinates, which would take x out of the family.
+        centring=Centring(
+            "shift",
+            params=lambda p, shift, _: {"mean": p["mean"] + shift, "variance": p["variance"]},
+            statistic=lambda t, shift, _: (t[0] + shift, t[1] + (shift * (shift + 2 * t[0])).sum()),
+            location=lambda p: p["mean"],
+        ),
     )

@@ -1,9 +1,11 @@
-"""The von Mises distribution of angles."""
+"""The von Mises distribution of angles, and the von Mises-Fisher of unit vectors."""
 
 import math
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray
+from jax import lax, random
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from expfam_jax.core import support
 from expfam_jax.core.centring import Params
@@ -11,9 +13,12 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics import draws
-from expfam_jax.numerics.special.bessel import log_i0_sqrt
+from expfam_jax.numerics.refine import refine
+from expfam_jax.numerics.special.bessel import log_i0_sqrt, log_iv_sqrt
 
 _Pair = tuple[Array, Array]
+
+_MAX_PROPOSALS = 200  # each is accepted more often than not, so only a bad parameter gets here
 
 
 def _params(eta: _Pair) -> Params:
@@ -34,7 +39,7 @@ def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
 
 @family_factory()
 def von_mises() -> Family:
-    """Parameters `loc` in [−π, π] and `concentration`, with T = (cos x, sin x) of x in radians."""
+    """Parameters `loc` in [−π, π] and `concentration`, for x in radians. T = (cos x, sin x)."""
     return Family(
         log_partition=lambda eta: log_i0_sqrt(eta[0] ** 2 + eta[1] ** 2),
         statistic=lambda x: (jnp.cos(x), jnp.sin(x)),
@@ -50,4 +55,85 @@ def von_mises() -> Family:
         start=_start,
         minimal=True,
         boundary=Boundary.constant_data(lambda t: _params(t) | {"concentration": jnp.inf}),
+    )
+
+
+def _unit(x: Float[Array, " d"]) -> Float[Array, " d"]:
+    """A length that is off by float32's rounding would swamp 1 − R at a high concentration."""
+    if len(x) < 2:
+        raise ValueError(f"A direction needs at least 2 coordinates, not {len(x)}.")
+    return x * (1 / jnp.sqrt((x * x).sum()))
+
+
+def _polar(eta: Float[Array, " d"]) -> Params:
+    """The uniform distribution gets the first axis for its direction."""
+    square, axis = (eta * eta).sum(), (jnp.arange(len(eta)) == 0).astype(eta.dtype)
+    length = jnp.sqrt(square)
+    return {"direction": jnp.where(square == 0, axis, eta / length), "concentration": length}
+
+
+def _closed_form(t: Float[Array, " d"]) -> Params:
+    """η is a multiple of t, so one equation is left in any dimension."""
+    d = len(t)
+    # Polar coordinates have no derivative at the origin, but do a rounding's rounding away.
+    nudge = jnp.finfo(t.dtype).eps ** 2
+    t += jnp.where(((t * t).sum() < nudge**2 / 4) & (jnp.arange(d) == 0), nudge, 0)
+    square = (t * t).sum()
+    slope = jax.grad(lambda square: log_iv_sqrt(d / 2 - 1, square))
+    start = (d - square) / jnp.where(square < 1, 1 - square, jnp.nan)  # within 7%
+    return _polar(t * refine(lambda factor: 2 * factor * slope(factor**2 * square) - 1, start))
+
+
+def _draw_half_angle(key: PRNGKeyArray, kappa: Array, d: int, shape: tuple[int, ...]) -> Array:
+    """tan²(θ/2) for the angle θ to the mean direction, in which Wood's method does not cancel."""
+    b = (d - 1) / (2 * kappa + jnp.hypot(2 * kappa, d - 1))
+
+    def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        turn, found = state
+        first, second = random.split(random.fold_in(key, turn))
+        up, down = random.gamma(first, (d - 1) / 2, (2, *shape), b.dtype)
+        y = (1 - b) * (up - down) / (2 * (down + b * up))
+        accepted = (d - 1) * (jnp.log1p(y) - y) >= jnp.log(draws.open_uniform(second, shape, b))
+        return turn + 1, jnp.where(jnp.isnan(found) & accepted, b * up / down, found)
+
+    return lax.while_loop(
+        lambda state: jnp.isnan(state[1]).any() & (state[0] < _MAX_PROPOSALS),
+        again,
+        (jnp.int32(0), jnp.full(shape, jnp.nan, b.dtype)),
+    )[1]
+
+
+def _draw_vector(key: PRNGKeyArray, eta: Float[Array, " d"], shape: tuple[int, ...]) -> Array:
+    (direction, kappa), (first, second) = _polar(eta).values(), random.split(key)
+    half = _draw_half_angle(first, lax.stop_gradient(kappa), len(eta), shape)[..., None]
+    angle = 2 * jnp.arctan(jnp.sqrt(half))
+    across = random.normal(second, (*shape, len(eta) - 1), eta.dtype)
+    across /= jnp.linalg.norm(across, axis=-1, keepdims=True)
+    # Draw about the farther end of the first axis, and reflect that onto the direction.
+    sign = jnp.where(direction[0] < 0, -1, 1)
+    x = jnp.concatenate([-sign * jnp.cos(angle), jnp.sin(angle) * across], axis=-1)
+    mirror = _unit(direction.at[0].add(sign))
+    return x - 2 * mirror * (x * mirror).sum(-1, keepdims=True)
+
+
+@family_factory()
+def von_mises_fisher() -> Family:
+    """Parameters `direction` and `concentration`, for unit vectors of 2 or more entries. T = x.
+
+    The density is with respect to area on the sphere, and η = concentration · direction.
+    """
+    return Family(
+        log_partition=lambda eta: log_iv_sqrt(len(eta) / 2 - 1, (eta * eta).sum()),
+        statistic=_unit,
+        event_ndim=1,
+        log_base_measure=lambda x: (
+            math.lgamma(len(x) / 2) - math.log(2) - len(x) / 2 * math.log(math.pi)
+        ),
+        support=support.sphere(),
+        sampler=_draw_vector,
+        to_params=_polar,
+        to_natural=lambda direction, concentration: concentration * _unit(direction),
+        ranges={"concentration": "positive"},
+        closed_form=_closed_form,
+        boundary=Boundary.constant_data(lambda t: {"direction": t, "concentration": jnp.inf}),
     )

@@ -1,7 +1,9 @@
 """The families of vectors and matrices."""
 
+import itertools
+
 import numpy as np
-from scipy import stats
+from scipy import special, stats
 
 import expfam_jax as ef
 from tests.families.registry.entry import Entry
@@ -20,6 +22,72 @@ class RaggedMultinomial:
 
     def logpmf(self, x):
         return np.array([stats.multinomial.logpmf(row, int(row.sum()), self.p) for row in x])
+
+
+class NegativeMultinomial:
+    """A negative binomial total, shared out by a multinomial."""
+
+    def __init__(self, size, mean):
+        self.total = stats.nbinom(size, size / (size + np.sum(mean)))
+        self.shares = RaggedMultinomial(np.divide(mean, np.sum(mean)))
+
+    def rvs(self, size, random_state):
+        return random_state.multinomial(self.total.rvs(size, random_state), self.shares.p)
+
+    def logpmf(self, x):
+        return self.total.logpmf(x.sum(1)) + self.shares.logpmf(x)
+
+
+class BrokenStick:
+    """Each part is a beta share of what the earlier ones left."""
+
+    def __init__(self, a, b):
+        self.shares, self.breaks = stats.beta(a, b), len(a)
+
+    def rvs(self, size, random_state):
+        z = self.shares.rvs((*np.atleast_1d(size), self.breaks), random_state)
+        left = np.cumprod(1 - z, axis=-1)
+        return np.concatenate([z[..., :1], z[..., 1:] * left[..., :-1], left[..., -1:]], axis=-1)
+
+    def logpdf(self, x):
+        left = np.cumsum(x[:, ::-1], axis=1)[:, :0:-1]
+        return (self.shares.logpdf(x[:, :-1] / left) - np.log(left)).sum(1)
+
+
+class Matrices:
+    """SciPy's Wisharts want the axis of rows last."""
+
+    def __init__(self, frozen):
+        self.frozen, self.rvs = frozen, frozen.rvs
+
+    def logpdf(self, x):
+        return self.frozen.logpdf(np.moveaxis(x, 0, -1))
+
+
+class Wishart(Matrices):
+    def __init__(self, df, scale):
+        super().__init__(stats.wishart(float(df), scale))
+        self.entropy = self.frozen.entropy
+
+
+class Spins:
+    """The Ising model, by brute force."""
+
+    def __init__(self, field, coupling):
+        self.field, self.coupling = np.asarray(field), np.asarray(coupling)
+        self.states = np.array(list(itertools.product([-1.0, 1.0], repeat=len(field))))
+
+    def _exponent(self, x):
+        return x @ self.field + np.einsum("ni,ij,nj->n", x, self.coupling, x) / 2
+
+    def rvs(self, size, random_state):
+        return random_state.choice(self.states, size, p=np.exp(self.logpmf(self.states)))
+
+    def logpmf(self, x):
+        return self._exponent(x) - special.logsumexp(self._exponent(self.states))
+
+    def entropy(self):
+        return stats.entropy(np.exp(self.logpmf(self.states)))
 
 
 SHARES = {"p": [0.2, 0.5, 0.3]}
@@ -50,5 +118,61 @@ VECTORS = {
     ),
     "multinomial_ragged": Entry(
         lambda: F.multinomial(3), SHARES, RaggedMultinomial, [1, -1, 3], [0, 2, 1], in_depth=True
+    ),
+    "negative_multinomial": Entry(
+        lambda: F.negative_multinomial(2.5),
+        {"mean": [0.7, 4.0, 2.0]},
+        lambda mean: NegativeMultinomial(2.5, mean),
+        [1, 0.5, 3],
+        [2, 0, 1],
+    ),
+    "generalized_dirichlet": Entry(
+        F.generalized_dirichlet,
+        {"a": [0.8, 4.0], "b": [3.0, 1.5]},
+        BrokenStick,
+        [0.3] * 3,
+        [0.1, 0.2, 0.7],
+    ),
+    "diagonal_normal": Entry(
+        F.diagonal_normal,
+        {"mean": [1.0, -2.0], "variance": [2.0, 0.3]},
+        lambda mean, variance: stats.multivariate_normal(mean, np.diag(variance)),
+        [0, np.inf],
+        [0.7, 0.1],
+    ),
+    "isotropic_normal": Entry(
+        F.isotropic_normal,
+        {"mean": [1.0, -2.0, 0.5], "variance": 1.7},
+        lambda mean, variance: stats.multivariate_normal(mean, variance),
+        [0, np.inf, 0],
+        [0.7, 0.1, -3.0],
+    ),
+    "von_mises_fisher": Entry(
+        F.von_mises_fisher,
+        {"direction": [2 / 7, -3 / 7, 6 / 7], "concentration": 4.0},
+        lambda direction, concentration: stats.vonmises_fisher(direction, concentration),
+        [0.6, 0.8, 0.1],
+        [0.6, 0.0, -0.8],
+    ),
+    "wishart": Entry(
+        F.wishart,
+        {"df": 5.5, "scale": [[2.0, 0.9], [0.9, 1.0]]},
+        Wishart,
+        [[1, 2], [2, 1]],
+        [[0.7, 0.1], [0.1, 0.3]],
+    ),
+    "inverse_wishart": Entry(
+        F.inverse_wishart,
+        {"df": 7.5, "scale": [[2.0, -0.9], [-0.9, 1.0]]},
+        lambda df, scale: Matrices(stats.invwishart(float(df), scale)),
+        [[1, 0.5], [0.4, 1]],
+        [[0.7, 0.1], [0.1, 0.3]],
+    ),
+    "ising": Entry(
+        F.ising,
+        {"field": [0.3, -0.4, 0.2], "coupling": [[0, 0.5, -0.3], [0.5, 0, 0.4], [-0.3, 0.4, 0]]},
+        Spins,
+        [1, 0, -1],
+        [1, -1, 1],
     ),
 }
