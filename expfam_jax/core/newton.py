@@ -253,6 +253,8 @@ def minimize(
     inverted = inverse(last.at.hessian, free)
     rounding = _rounding(last.point, last.at.hessian, gradient_size)
     length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
+    # Many coordinates add up their skew, so where rounding leaves room the probe is shorter.
+    length = jnp.minimum(length, jnp.maximum(2 * _LONGEST_PROBE / len(start), 1e3 * last.noise))
     resolved = _probe(objective, last, inverted, free, rounding, length)
     resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
     converged = resolved & (last.decrement <= state.tolerance)
