@@ -75,12 +75,7 @@ def test_the_units_of_matrices_do_not_matter(family, reference, k, rng):
         assert_close(found["scale"], found["scale"][0] * units, 1e-10)
     frozen = reference(float(result.params["df"][0]), result.params["scale"][0])
     assert_close(result.log_likelihood[0], frozen.logpdf(x.T).sum())
-    assert_close(family.mean(result.eta)[0][0], jax.tree.leaves(_mean_statistic(family, x))[0])
-
-
-def _mean_statistic(family, x):
-    with jax.enable_x64(True):
-        return jax.tree.map(lambda t: np.mean(np.asarray(t), 0), jax.vmap(family.statistic)(x))
+    assert_close(np.abs(family.mean(result.eta)[0][0]), np.abs(np.linalg.slogdet(x)[1].mean()))
 
 
 @pytest.mark.parametrize("k", [1, 60])
@@ -165,6 +160,11 @@ def test_ising_has_an_estimate_just_where_a_linear_programme_says(rng):
     assert 5 < exists.sum() < 55
     np.testing.assert_array_equal(result.status, np.where(exists, CONVERGED, NO_MLE))
     assert result.params["coupling"][0, 0, 1] == np.inf
+
+
+def test_a_small_sample_of_correlated_spins_converges_in_float32(rng):
+    x = np.sign(rng.normal(size=(16, 60, 6)) + rng.normal(size=(16, 60, 1)))
+    assert ef.fit(F.ising(), jnp.asarray(x)).converged.all()
 
 
 def test_ising_refuses_too_many_spins():

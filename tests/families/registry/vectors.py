@@ -53,21 +53,32 @@ class BrokenStick:
         left = np.cumsum(x[:, ::-1], axis=1)[:, :0:-1]
         return (self.shares.logpdf(x[:, :-1] / left) - np.log(left)).sum(1)
 
+    def entropy(self):
+        a, b = map(np.asarray, self.shares.args)
+        mean_log_left = np.cumsum(special.digamma(b) - special.digamma(a + b))[:-1]
+        return self.shares.entropy().sum() + mean_log_left.sum()
 
-class Matrices:
-    """SciPy's Wisharts want the axis of rows last."""
 
-    def __init__(self, frozen):
-        self.frozen, self.rvs = frozen, frozen.rvs
+class Wishart:
+    """SciPy's Wisharts, which want the axis of rows last."""
+
+    def __init__(self, df, scale, inverted=False):
+        self.df, self.scale, self.inverted = float(df), scale, inverted
+        self.frozen = (stats.invwishart if inverted else stats.wishart)(self.df, scale)
+        self.rvs = self.frozen.rvs
 
     def logpdf(self, x):
         return self.frozen.logpdf(np.moveaxis(x, 0, -1))
 
-
-class Wishart(Matrices):
-    def __init__(self, df, scale):
-        super().__init__(stats.wishart(float(df), scale))
-        self.entropy = self.frozen.entropy
+    def entropy(self):
+        if not self.inverted:
+            return self.frozen.entropy()
+        # SciPy's own disagrees with its logpdf. This is the inverse's, and the Jacobian's mean.
+        scale, k = np.linalg.inv(self.scale), len(self.scale)
+        log_det = (
+            special.digamma((self.df - np.arange(k)) / 2).sum() + np.linalg.slogdet(2 * scale)[1]
+        )
+        return stats.wishart(self.df, scale).entropy() - (k + 1) * log_det
 
 
 class Spins:
@@ -164,7 +175,7 @@ VECTORS = {
     "inverse_wishart": Entry(
         F.inverse_wishart,
         {"df": 7.5, "scale": [[2.0, -0.9], [-0.9, 1.0]]},
-        lambda df, scale: Matrices(stats.invwishart(float(df), scale)),
+        lambda df, scale: Wishart(df, scale, inverted=True),
         [[1, 0.5], [0.4, 1]],
         [[0.7, 0.1], [0.1, 0.3]],
     ),
