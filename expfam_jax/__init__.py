@@ -1,6 +1,6 @@
 """Batched maximum likelihood for exponential families, from A and T alone."""
 
-from expfam_jax import families, special
+from expfam_jax import families, inference, special
 from expfam_jax.core import support
 from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
@@ -32,6 +32,7 @@ __all__ = [
     "family_factory",
     "fit",
     "independent",
+    "inference",
     "product",
     "special",
     "summarize",

@@ -212,7 +212,8 @@ def apply(
 
     `work` is how many numbers one call holds, where that is more than A does.
     """
-    work = 16 * max(work, family.definition.work)
+    work = 16 * max(work, family.definition.work) * max(1, family.definition.row_work)
+    work = max(work, family.definition.row_work)
     everything = (Batched.scalars(mode.floats(family)), *arguments)
     batch_shape(*(shape for argument in everything for shape in argument.shapes()))
     ranks = tuple(rank for argument in everything for rank in argument.ranks)

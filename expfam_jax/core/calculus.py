@@ -113,7 +113,7 @@ def entropy(definition: Definition, event: tuple[int, ...], point: PyTree) -> Fl
     if log_h is not None:
         value, means = jax.value_and_grad(definition.A)(eta)
         return value - inner(eta, means) - log_h + stretch
-    if event and (definition.support is None or measure.listed(definition.support) is None):
+    if event and not measure.is_measurable(definition):
         raise TypeError("A family of vectors whose base measure varies needs an entropy=.")
     measure.require_measurable(definition.support, "With a base measure that varies, entropy")
     density, log_total = Density.of(definition, eta)
@@ -132,9 +132,7 @@ def sample(
     if definition.sampler is not None:
         x = definition.sampler(key, eta, shape)
     else:
-        if definition.event_ndim and not (
-            definition.support and measure.listed(definition.support) is not None
-        ):
+        if definition.event_ndim and not measure.is_measurable(definition):
             raise TypeError("A family of vectors needs a sampler=.")
         measure.require_measurable(definition.support, "Without a sampler=, sample")
         x = frame.shift + frame.scale * Density.of(definition, eta)[0].draw(key, shape)

@@ -158,11 +158,13 @@ class Definition:
     entropy: Callable[[PyTree], Float[Array, ""]] | None = None
     steep: bool = True
     work: int = 0
+    row_work: int = 0
     rounding: Callable[[PyTree], Float[Array, ""]] | None = None
     is_complex: bool = False
     # The rest belong to families that are made from others.
     reframe: Callable[[Frame], dict[str, Any]] | None = None  # the fields that a frame changes
     curve: Curve | None = None
+    profile: str | None = None  # for a profile over families, which has no A: how to refuse
     factors: Any = None  # the family of every column, or a tuple with that of each
 
     def __post_init__(self) -> None:
@@ -234,6 +236,8 @@ class Definition:
         return jax.tree.map(one, eta, example)
 
     def A(self, eta: PyTree) -> Float[Array, ""]:
+        if self.profile:
+            raise ValueError(self.profile)
         value = cast(self.log_partition(self.symmetrise(eta)), eta)
         if not isinstance(value, jax.Array) or value.size != 1:
             raise ValueError(
@@ -265,7 +269,7 @@ class Definition:
     def in_range(self, params: Params) -> Bool[Array, ""]:
         """Whether no named parameter lies outside the closure of its declared range."""
         inside = jnp.asarray(True)
-        for name, kind in self.ranges:
+        for name, kind in (pair for pair in self.ranges if pair[0] in params):
             value = jnp.diagonal(params[name]) if kind == "covariance" else params[name]
             inside &= ~((value < 0) | (value > 1) & (kind == "probability")).any()
         return inside

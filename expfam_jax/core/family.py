@@ -8,7 +8,6 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
@@ -24,18 +23,11 @@ from expfam_jax.core.broadcasting import (
     reshape_batch,
 )
 from expfam_jax.core.centring import Params
-from expfam_jax.core.definition import Definition, Layout, ParameterRange, ravel
+from expfam_jax.core.definition import Definition, Layout, ParameterRange
 from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.start import FixedStart
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.support import Support
-
-
-@dataclasses.dataclass(frozen=True)
-class _FixedStart:
-    flat: tuple[float, ...]
-
-    def __call__(self, target: PyTree) -> Array:
-        return jnp.asarray(self.flat, ravel(target).dtype)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +88,7 @@ class Family:
         entropy: η to the entropy. Only a family of vectors with a varying h needs it.
         steep: False if the mean can stay finite at the edge of a `minimal` family's domain.
         work: about how many numbers one evaluation of A holds, if it is a long sum.
+        row_work: the same for one evaluation of log h or `log_density`.
         rounding: η to the error in A, if A is itself the result of a numerical method.
         is_complex: an observation is a complex number, which the functions see as a pair.
 
@@ -121,7 +114,7 @@ class Family:
     ) -> None:
         if start is not None and not callable(start):
             flat = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(start)])
-            start = _FixedStart(tuple(flat.astype(float).tolist()))
+            start = FixedStart(tuple(flat.astype(float).tolist()))
         pairs = tuple((ranges or {}).items())
         source = Definition(log_partition, statistic, start=start, ranges=pairs, **optional)
         vars(self).update(_source=source, _fixed=(), name=name)
@@ -219,6 +212,7 @@ class Family:
         return self.definition.support
 
     def _at(self, function: Callable[..., PyTree], *etas: PyTree, static: Any = ()) -> PyTree:
+        require_family(self)
         with enter(self, etas) as mode:
             points = (parameters(mode, self, eta, "eta") for eta in etas)
             return apply(mode, function, self, *points, static=static)
@@ -307,6 +301,7 @@ class Family:
 
     def natural(self, **params: Any) -> PyTree:
         """η from the named parameters."""
+        require_family(self)
         with enter(self, params) as mode:
             given = parameters(mode, self, params, "The keywords", kind="named")
             eta, inside = apply(mode, calculus.natural, self, given)
@@ -333,6 +328,7 @@ class Family:
 
     def natural_from_mean(self, mean: PyTree) -> PyTree:
         """The η at which ∇A(η) = `mean`: its limit on the boundary, else NaN with a warning."""
+        require_family(self)
         with enter(self, mean) as mode:
             given = parameters(mode, self, mean, "mean", kind="mean")
             eta, status, n_iter = invert_mean(mode, self, given)
@@ -342,10 +338,13 @@ class Family:
             return mode.output(eta)
 
 
-def require_family(family: Any) -> None:
+def require_family(family: Any, profile: bool = False) -> None:
+    """Raise unless this is a family with an A or, if that is allowed, a `profile`."""
     if not isinstance(family, Family):
         hint = " Call it, as in ef.families.gamma()." if callable(family) else ""
         raise TypeError(f"family must be an ef.Family, not {type(family).__name__}.{hint}")
+    if family.definition.profile and not profile:
+        raise ValueError(family.definition.profile)
 
 
 def invert_mean(mode: Mode, family: Family, mean: Batched) -> tuple[PyTree, Array, Array]:

@@ -37,6 +37,11 @@ def default_tol(dtype: np.dtype) -> float:
     return 1e-3 if dtype.itemsize == 8 else 0.05
 
 
+def tolerance(tol: ArrayLike, count: Float[Array, " fits"]) -> Float[Array, " fits"]:
+    """`tol` standard errors, as a Newton decrement."""
+    return lax.rsqrt(jnp.maximum(count, _LEAST_COUNT)) * tol
+
+
 def cost(definition: Definition, layout: Layout) -> int:
     """About how many numbers `solve` holds per fit, for the batching driver."""
     if (factors := definition.factors) is None:
@@ -137,15 +142,15 @@ def _solve_whole(problem: Problem, tol: ArrayLike, max_iter: ArrayLike) -> Solut
     problem = problem._replace(family=Framed(problem.family, problem.frame))
     family, target, size, frame, low, high, count = problem
     definition, usable = family.definition, count > 0
-    tolerance = lax.rsqrt(jnp.maximum(count, _LEAST_COUNT)) * tol
+    allowed = tolerance(tol, count)
     on_edge = jnp.zeros_like(usable)
     if definition.boundary:
         on_edge = each(lambda d, *data: d.boundary.reached(*data), family, target, low, high)
     if definition.closed_form:
-        found = each(_by_closed_form, family, target, size, frame, tolerance)
+        found = each(_by_closed_form, family, target, size, frame, allowed)
     else:
         found = (search.on_curve if definition.curve else search.in_full)(
-            problem, usable & ~on_edge, tolerance, max_iter
+            problem, usable & ~on_edge, allowed, max_iter
         )
     overflowed = (found.status == Status.CONVERGED) & ~jax.vmap(all_finite)(found.eta)
     found = found._replace(status=jnp.where(overflowed, Status.IMPRECISE, found.status))

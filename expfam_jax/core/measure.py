@@ -36,6 +36,19 @@ def require_measurable(support: Support | None, purpose: str) -> None:
         )
 
 
+def is_measurable(definition: Definition) -> bool:
+    """Whether its observations are numbers on a known support, or the points of a list."""
+    support = definition.support
+    if support is None or not isinstance(_whole(support), Range | Points | Circle):
+        return False
+    points = listed(support)
+    return definition.event_ndim == (0 if points is None else points.ndim - 1)
+
+
+def has_atom(support: Support) -> bool:
+    return getattr(_whole(support), "atom", False)
+
+
 def listed(support: Support) -> Float[np.ndarray, "points *event"] | None:
     """All the points of a small support, before any truncation."""
     whole = _whole(support)
@@ -108,10 +121,18 @@ class Density(NamedTuple):
         inside = jax.vmap(lambda x: self.support.contains(x).all())(x)
         return x, jnp.where(inside, jax.vmap(self.log)(x), -jnp.inf)
 
+    def log_atom(self) -> Float[Array, ""]:
+        """The mass of the low end of a support that `has_atom`, unless it is truncated away."""
+        point = jnp.asarray(_whole(self.support).low, self.dtype)  # type: ignore[attr-defined]
+        return jnp.where(self.support.contains(point), self.log(point), -jnp.inf)
+
     def total(self, low: Any = None, high: Any = None) -> Integral:
-        """Over the support, or its part from `low` to `high`."""
+        """Over the support; or over its part from `low` to `high`, without any atom."""
         if listed(self.support) is None:
-            return integrate(self.integrand(low, high))
+            found = integrate(self.integrand(low, high))
+            if low is None and has_atom(self.support):
+                return found._replace(log=jnp.logaddexp(found.log, self.log_atom()))
+            return found
         x, logs = lax.stop_gradient(self.by_point())
         logs = logs if low is None else jnp.where((x >= low) & (x <= high), logs, -jnp.inf)
         # Measured from the likeliest point, a variance does not cancel however small it is.
@@ -144,7 +165,12 @@ class Density(NamedTuple):
 
     def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
         if listed(self.support) is None:
-            return sampling.draw(key, self.integrand(), math.prod(shape)).reshape(shape)
+            first, second = random.split(key)
+            x = sampling.draw(first, self.integrand(), math.prod(shape)).reshape(shape)
+            if not has_atom(self.support):
+                return x
+            on_atom = random.bernoulli(second, jnp.exp(self.log_atom() - self.total().log), shape)
+            return jnp.where(on_atom, ends(self.support, self.dtype)[0], x)
         x, logs = self.by_point()
         return random.choice(key, x, shape, p=jax.nn.softmax(logs))
 

@@ -37,7 +37,7 @@ def _runaway_limit(run: newton.Outcome, unit: Vector, count: Array) -> tuple[Vec
     return entrywise(limit, run.point, stride, run.variance, unit), stride
 
 
-def _status(run: newton.Outcome) -> Array:
+def status_of(run: newton.Outcome) -> Array:
     status = jnp.where(run.undecided, Status.MAX_ITER, Status.IMPRECISE)
     return jnp.where(run.converged, Status.CONVERGED, status)
 
@@ -100,7 +100,7 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
 
         run, on_wall = walls.minimize(minimize, partition, start, free, active, tolerance)
         point = entrywise(lambda p, held: jnp.where(on_wall & held, 0, p), run.point, run.blocked)
-    status = jnp.where(on_wall, Status.NO_MLE, _status(run))
+    status = jnp.where(on_wall, Status.NO_MLE, status_of(run))
     local, eta = layout.from_vectors(run.point), layout.from_vectors(point)
     value, n_iter, drift = run.value, run.n_iter, jax.tree.map(jnp.zeros_like, local)
     if definition.boundary is None or not definition.steep:
@@ -141,7 +141,7 @@ def on_curve(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayL
         # Where the full family has an estimate, the likelihood is bounded on the curve too.
         on_edge = each(lambda d, *data: d.full.boundary.reached(*data), family, target, low, high)
         no_mle |= on_edge & started & ~run.converged & (run.n_iter < max_iter)
-    status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, _status(run), Status.MAX_ITER))
+    status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status_of(run), Status.MAX_ITER))
     local, free = curve.layout.from_vectors(run.point), curve.layout.from_vectors(free)
     value = jnp.where(started & (settled | ~no_mle), run.value, jnp.nan)
     local, theta = (nan_unless(started & ~no_mle, local),) * 2

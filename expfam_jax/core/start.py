@@ -1,5 +1,6 @@
 """Finding a point inside the domain of A, and from it a start for each fit."""
 
+import dataclasses
 import itertools
 from typing import NamedTuple
 
@@ -19,6 +20,14 @@ _MAX_CANDIDATES = 1500
 _SHORT = 0.003  # in standard deviations of T
 
 
+@dataclasses.dataclass(frozen=True)
+class FixedStart:
+    flat: tuple[float, ...]
+
+    def __call__(self, target: PyTree) -> Array:
+        return jnp.asarray(self.flat, ravel(target).dtype)
+
+
 class Anchor(NamedTuple):
     """A plain point of the domain, which does not depend on the data."""
 
@@ -29,7 +38,7 @@ class Anchor(NamedTuple):
     free: Bool[Array, " d"]  # the statistics that are not redundant
 
 
-def _ladder(layout: Layout) -> Float[np.ndarray, "candidates d"]:
+def ladder(layout: Layout) -> Float[np.ndarray, "candidates d"]:
     """Candidates, the plainest first: all combinations of a few rungs, by entry or by leaf."""
     sizes = [1] * layout.size if layout.size <= 4 else [int(np.prod(s)) for s in layout.shapes]
     if len(sizes) > 6:
@@ -60,11 +69,11 @@ def _examine(definition: Definition, layout: Layout, eta: Float[Array, " d"]) ->
 
 def find_anchor(definition: Definition, layout: Layout, dtype: np.dtype) -> Anchor:
     """The first candidate of the ladder at which A and its derivatives are finite."""
-    ladder = jnp.asarray(_ladder(layout), dtype)
+    candidates = jnp.asarray(ladder(layout), dtype)
     zeros = jnp.zeros(layout.size, dtype)
     _, anchor = lax.while_loop(
-        lambda state: (state[0] < len(ladder)) & ~state[1].found,
-        lambda state: (state[0] + 1, _examine(definition, layout, ladder[state[0]])),
+        lambda state: (state[0] < len(candidates)) & ~state[1].found,
+        lambda state: (state[0] + 1, _examine(definition, layout, candidates[state[0]])),
         (0, Anchor(jnp.asarray(False), zeros, zeros, zeros, zeros > 0)),
     )
     return anchor._replace(free=anchor.free | ~anchor.found)

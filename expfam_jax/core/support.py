@@ -45,6 +45,7 @@ class Range:
     high: Any
     closed: bool
     discrete: bool
+    atom: bool = False
 
     def spans(self, x: Any) -> Any:
         """Whether x lies between the ends. True of two values, it is true of all between."""
@@ -176,10 +177,17 @@ def _not_empty(found: Range) -> Range:
 
 
 def interval(
-    low: ArrayLike = -math.inf, high: ArrayLike = math.inf, *, closed: bool = False
+    low: ArrayLike = -math.inf,
+    high: ArrayLike = math.inf,
+    *,
+    closed: bool = False,
+    atom: bool = False,
 ) -> Range:
-    """The numbers from `low` to `high`. Finite ends belong to it only if `closed`."""
-    return _not_empty(Range(low, high, closed, discrete=False))
+    """The numbers from `low` to `high`. Finite ends belong to it only if `closed`.
+
+    With `atom`, the density at `low` is the probability of that one value, as of a claim of 0.
+    """
+    return _not_empty(Range(low, high, closed or atom, discrete=False, atom=atom))
 
 
 def integers(low: ArrayLike, high: ArrayLike | None = None) -> Range:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int, PyTree
 from expfam_jax.core import measure
 from expfam_jax.core.calculus import centred
 from expfam_jax.core.definition import Definition
+from expfam_jax.core.gradients import gate
 from expfam_jax.core.measure import Density
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.quadrature.survey import Bulk, find_bulk
@@ -30,10 +31,18 @@ def _by_quadrature(definition: Definition, eta: PyTree, x: _Number) -> tuple[_Nu
     else:
         points, logs = lax.stop_gradient(density.by_point())
         upper, after = x >= points[logs.argmax()], jnp.where(points > x, points, high).min()
+    atom = measure.has_atom(density.support)
+    if atom:
+        upper |= (x == low) | (density.log_atom() > log_total - 0.7)
     log, error, _ = density.total(jnp.where(upper, after, low), jnp.where(upper, high, x))
+    if atom:
+        log = jnp.where(upper, log, jnp.logaddexp(log, density.log_atom()))
     near = log - log_total
     near += jnp.where(error < measure.HOPELESS * jnp.maximum(1, -0.01 * near), 0, jnp.nan)
     near = jnp.where(near > 0, 0, near)
+    if atom:  # on it, the lower tail is known without any sum
+        alone = (x == low) & (density.log_atom() < log_total - 0.7)
+        upper, near = upper & ~alone, jnp.where(alone, density.log_atom() - log_total, near)
     return jnp.where(upper, log1mexp(near), near), jnp.where(upper, near, log1mexp(near))
 
 
@@ -44,7 +53,7 @@ def _log_tails(definition: Definition, eta: PyTree, x: _Number) -> tuple[_Number
     if support.discrete:
         points = measure.listed(support)
         x = jnp.floor(x) if points is None or (points == points.round()).all() else x
-    below, above = x < low if support.discrete else x <= low, x >= high
+    below, above = x < low if support.discrete or measure.has_atom(support) else x <= low, x >= high
     known = jnp.isfinite(definition.A(eta)) & ~jnp.isnan(x)
     inside = known & ~below & ~above
     # Elsewhere a plain point stands in, so that no NaN reaches a gradient.
@@ -134,14 +143,19 @@ def _search(definition: Definition, eta: PyTree, q: _Number) -> _Number:
         y = jnp.where(state.active, jnp.where(jnp.isnan(excess), jnp.nan, y), state.y)
         return _Search(state.trial + 1, state.active & ~done & ~jnp.isnan(y), y, left, right)
 
-    left, right = jnp.clip(whole.limits, *map(chart.y, chart.inner_ends(q.dtype)))
+    outermost = jnp.stack(chart.inner_ends(q.dtype))
+    left, right = jnp.clip(whole.limits, *chart.y(outermost))
+    on_atom = measure.has_atom(density.support) and jnp.log(q) <= density.log_atom() - log_total
     found = lax.while_loop(
         lambda state: anywhere(state.active) & (state.trial < _MAX_TRIALS),
         refine,
-        _Search(jnp.int32(0), jnp.asarray(True), bulk.centre, left - discrete, right),
+        _Search(jnp.int32(0), ~jnp.asarray(on_atom), bulk.centre, left - discrete, right),
     )
     x = jnp.clip(chart.x(found.y)[0], whole.low, whole.high)
-    return jnp.where(found.active, jnp.nan, jnp.where(jnp.abs(x) > info.max / 8, x * jnp.inf, x))
+    # The bracket closes on an outermost float only if the quantile lies beyond it.
+    beyond = jnp.abs(found.y - chart.y(outermost)) <= 8 * info.eps * jnp.abs(found.y)
+    x = jnp.where(beyond[0] | on_atom, whole.low, jnp.where(beyond[1], whole.high, x))
+    return jnp.where(found.active, jnp.nan, x)
 
 
 def _among_points(definition: Definition, eta: PyTree, q: _Number) -> _Number:
@@ -169,11 +183,17 @@ def quantile(definition: Definition, eta: PyTree, q: _Number) -> _Number:
     elif full.support.discrete:
         x = lax.stop_gradient(_search(definition, *lax.stop_gradient((eta, inner))))
     else:
+        found = lax.stop_gradient(_search(definition, *lax.stop_gradient((eta, inner))))
+        first, last = measure.ends(definition.support, q.dtype)  # type: ignore[arg-type]
+        moves = (found > first) & (found < last)
+
+        def excess(x: _Number) -> _Number:
+            return jnp.where(
+                moves, _excess(definition, *gate(moves, (eta, inner)), x)[0], x - found
+            )
+
         x = lax.custom_root(
-            lambda x: _excess(definition, eta, inner, x)[0],
-            inner,
-            lambda *_: _search(definition, eta, inner),
-            lambda linear, value: value / linear(jnp.ones_like(value)),
+            excess, found, lambda _, at: at, lambda linear, v: v / linear(jnp.ones_like(v))
         )
     x = (
         jnp.clip(frame.shift + frame.scale * x, low, high)

@@ -86,6 +86,21 @@ class _Windows:
         return jax.tree.map(lambda a: a[lane, run], per_run), jax.tree.map(windows, rows), present
 
 
+class _RowWindows(_Windows):
+    def __call__(self, source: PyTree, tiles: Int[np.ndarray, "tiles 5"]) -> tuple[PyTree, ...]:
+        return super().__call__(source, tiles)[1:]
+
+
+def _tiles(
+    lanes: int, run: np.ndarray, begin: np.ndarray, end: np.ndarray, last_start: int
+) -> Int[np.ndarray, "tiles 5"]:
+    start = np.minimum(begin, last_start)  # the last window steps back to stay inside
+    tiles = np.empty((lanes, len(run), 5), np.int64)
+    tiles[..., 0] = np.arange(lanes)[:, None]
+    tiles[..., 1:] = np.array([run, start, begin - start, end - start]).T
+    return tiles.reshape(-1, 5)
+
+
 def _width(sizes: Int[np.ndarray, " runs"], lanes: int, widest: int) -> int:
     """One tile per run where that wastes little, else tiles of about half the mean run."""
     longest, total = sizes.max(initial=1), sizes.sum()
@@ -112,14 +127,10 @@ def _by_tiles(
     counts = np.maximum(1, -(-sizes // width))
     run, ends = np.repeat(np.arange(len(sizes)), counts), sizes.cumsum()
     begin = (ends - sizes)[run] + width * (np.arange(len(run)) - (counts.cumsum() - counts)[run])
-    start = np.minimum(begin, length - width)  # the last window steps back to stay inside
-    tiles = np.empty((lanes, len(run), 5), np.int64)
-    tiles[..., 0] = np.arange(lanes)[:, None]
-    tiles[..., 1:] = np.array([run, start, begin - start, ends[run] - start]).T
     reduced = map_fits(
         mode,
         reduction.kernel,
-        (tiles.reshape(-1, 5),),
+        (_tiles(lanes, run, begin, ends[run], length - width),),
         cost=width * reduction.row_cost,
         static=reduction.static,
         gather=_Windows(mode, width),
@@ -140,6 +151,42 @@ def _whole(mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree, part
         mode, reduction.kernel, fits, cost=cost, static=reduction.static, gather=_Whole(mode)
     )
     return reshape_batch(reduced, 1, (lanes, parts))
+
+
+def map_runs(
+    mode: Mode, kernel: Reduction, rows: PyTree, runs: Runs, shared: tuple[PyTree, ...]
+) -> PyTree:
+    """`kernel(*static, rows, present, *shared)` with each run whole, for a fit with no summary.
+
+    Runs of about one length go together, so none is padded to over four times its own.
+    """
+    if runs.order is not None:
+        rows = jax.tree.map(lambda a: a.take(runs.order, axis=1), rows)
+    lanes, length = jax.tree.leaves(rows)[0].shape[:2]
+
+    def run(fits: tuple[PyTree, ...], width: int, **gathering: Any) -> PyTree:
+        cost = width * kernel.row_cost
+        found = map_fits(
+            mode, kernel.kernel, fits, cost=cost, static=kernel.static, shared=shared, **gathering
+        )
+        return reshape_batch(found, 1, (lanes, len(jax.tree.leaves(found)[0]) // max(lanes, 1)))
+
+    if len(runs.sizes) == 1 and length and (lanes * length > _SMALL_JOB or not mode.on_host):
+        return run((mode.floats(rows), None), length)
+    widths = 4 ** np.ceil(np.log2(np.maximum(runs.sizes, 16)) / 2).astype(int)
+    widths = np.where(
+        widths > _SMALL_JOB, 2 ** np.ceil(np.log2(runs.sizes + 1)).astype(int), widths
+    )
+    if length < (widest := widths.max(initial=16)):
+        rows, length = jax.tree.map(lambda a: _lengthen(mode.xp, a, widest), rows), widest
+    ends, parts = runs.sizes.cumsum(), []
+    for width in np.unique(widths).tolist() or [16]:
+        [chosen] = np.nonzero(widths == width)
+        begin = (ends - runs.sizes)[chosen]
+        tiles = _tiles(lanes, chosen, begin, ends[chosen], length - width)
+        parts.append(run((tiles,), width, gather=_RowWindows(mode, width), source=(None, rows)))
+    back = np.argsort(np.argsort(widths, kind="stable"))
+    return jax.tree.map(lambda *a: mode.xp.concatenate(a, axis=1)[:, back], *parts)
 
 
 def reduce_runs(

@@ -11,7 +11,7 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.numerics.special.gamma import gammaln
+from expfam_jax.numerics.special.gamma import betaln
 from expfam_jax.numerics.special.incomplete import Tails, log_beta_tails
 from expfam_jax.numerics.special.logexp import softplus
 from expfam_jax.numerics.special.poisson import log_binomial
@@ -55,7 +55,7 @@ def binomial(trials: ArrayLike) -> Family:
 
     return _successes(
         n,
-        log_base_measure=lambda x: gammaln(n + 1) - gammaln(x + 1) - gammaln(n - x + 1),
+        log_base_measure=lambda x: -betaln(x + 1, n - x + 1) - jnp.log1p(n),
         log_density=lambda eta, x: log_binomial(
             x, n - x, jax.nn.sigmoid(eta), jax.nn.sigmoid(-eta)
         ),

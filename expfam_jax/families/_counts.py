@@ -16,6 +16,11 @@ from expfam_jax.numerics.special.incomplete import log_beta_tails, log_gamma_tai
 from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
+_NEEDS_A_SIZE = (
+    "With its size free, the negative binomial is not an exponential family, so it has no A, "
+    "summary or conjugate prior. Give size=, or use the family of a fit's result."
+)
+
 
 @family_factory()
 def poisson() -> Family:
@@ -59,11 +64,15 @@ def geometric() -> Family:
 
 
 @family_factory(size=support.interval(0))
-def negative_binomial(size: ArrayLike) -> Family:
-    """Parameter `mean`, with variance mean + mean² / size.
+def negative_binomial(size: ArrayLike | None = None) -> Family:
+    """Parameter `mean`, and `size` if it is not given, for whole x ≥ 0. T = x, and the variance is
+    mean + mean² / size.
 
-    T = x and η = log(mean / (mean + size)).
+    η = log(mean / (mean + size)). With the size free there is no A and no summary, so only `fit`
+    takes the family. The result's own `family` has the fitted size, and its methods work.
     """
+    if size is None:
+        return Family(jnp.exp, lambda x: x, support=support.integers(0), profile=_NEEDS_A_SIZE)
     r: Any = size
 
     def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
@@ -83,7 +92,7 @@ def negative_binomial(size: ArrayLike) -> Family:
         sampler=draw,
         to_params=lambda eta: {"mean": r / jnp.expm1(-eta)},
         to_natural=lambda mean: -jnp.log1p(r / mean),
-        ranges={"mean": "positive"},
+        ranges={"mean": "positive", "size": "positive"},
         closed_form=lambda t: {"mean": t},
         boundary=Boundary.least(0),
         log_tails=lambda eta, x: log_beta_tails(

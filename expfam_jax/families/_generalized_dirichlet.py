@@ -10,7 +10,7 @@ from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Boundary, ravel
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.families._dirichlet import beta
+from expfam_jax.families._beta import beta
 from expfam_jax.numerics.special.gamma import betaln
 from expfam_jax.numerics.special.series import is_double
 

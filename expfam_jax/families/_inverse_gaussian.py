@@ -67,3 +67,34 @@ def inverse_gaussian() -> Family:
         ),
         log_tails=_log_tails,
     )
+
+
+def _generalized_start(t: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+    """The inverse Gaussian's fit, which is the member with p = −½."""
+    shape = 1 / (t[2] - 1 / t[1])
+    return jnp.full_like(shape, -1.5), -shape / t[1] / t[1] / 2, -shape / 2
+
+
+@family_factory()
+def generalized_inverse_gaussian() -> Family:
+    """Parameters `p`, `a` and `b`, for x > 0. T = (log x, x, 1/x).
+
+    The density is proportional to xᵖ⁻¹ exp(−(a x + b / x) / 2). Small samples often have no
+    estimate, but a gamma (b = 0) or an inverse gamma (a = 0) as their limit.
+    """
+    return Family.from_support(
+        lambda x: (jnp.log(x), x, 1 / x),
+        support.interval(0),
+        to_params=lambda eta: {"p": eta[0] + 1, "a": 0 - 2 * eta[1], "b": 0 - 2 * eta[2]},
+        to_natural=lambda p, a, b: (p - 1, -a / 2, -b / 2),
+        ranges={"a": "positive", "b": "positive"},
+        start=_generalized_start,
+        minimal=True,
+        boundary=Boundary.constant_data(lambda t: dict.fromkeys("pab", jnp.nan)),
+        centring=Centring(
+            "scale",
+            params=lambda p, _, scale: {"p": p["p"], "a": p["a"] / scale, "b": p["b"] * scale},
+            statistic=lambda t, _, scale: (t[0] + jnp.log(scale), t[1] * scale, t[2] / scale),
+            location=lambda p: jnp.sqrt(p["b"] / p["a"]),
+        ),
+    )

@@ -1,6 +1,8 @@
 """Draws from categories. For k of them, η holds the k − 1 log odds against the last."""
 
 import operator
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,10 +14,11 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.measure import Density
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import betaln, gammaln
 from expfam_jax.numerics.special.logexp import log1mexp
-from expfam_jax.numerics.special.poisson import log_poisson
+from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
 
 def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
@@ -24,6 +27,13 @@ def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
 
 def _log_arrangements(x: Float[Array, " k"]) -> Float[Array, ""]:
     return gammaln(x.sum() + 1) - gammaln(x + 1).sum()
+
+
+def _mean(
+    log_mass: Callable[[Array], Array], of: Callable[[Array], Array], most: Any, like: Array
+) -> Array:
+    """A mean over one count. Written as Poisson terms, each entropy here is a sum of such."""
+    return Density(support.integers(0, most), (), lambda x: (), log_mass, like.dtype).mean(of)
 
 
 def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> Family:
@@ -91,6 +101,16 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
         expected = x.sum() * jax.nn.softmax(_logits(eta))
         return log_poisson(x, expected).sum() - log_poisson(x.sum(), x.sum())
 
+    def entropy(eta: Array) -> Array:
+        def of_count(p: Array, q: Array) -> Array:
+            return _mean(
+                lambda x: log_binomial(x, n - x, p, q), lambda x: log_poisson(x, n * p), n, p
+            )
+
+        p = jax.nn.softmax(_logits(eta))
+        others = ((1 - jnp.eye(k, dtype=p.dtype)) * p).sum(1)
+        return log_poisson(*[jnp.asarray(n, p.dtype)] * 2) - jax.vmap(of_count)(p, others).sum()
+
     def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
         p = jax.nn.softmax(_logits(eta))
         return random.multinomial(key, n, jnp.broadcast_to(p, (*shape, k)), dtype=eta.dtype)
@@ -104,6 +124,7 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
         exposure=jnp.sum if trials is None else None,
         log_base_measure=_log_arrangements,
         log_density=log_density,
+        entropy=entropy,
         support=support.counts(k, trials),
         sampler=draw,
     )
@@ -132,6 +153,18 @@ def negative_multinomial(size: ArrayLike) -> Family:
         counts = log_poisson(x, trials * jnp.exp(eta)).sum() + log_poisson(r, trials * stop)
         return counts - log_poisson(trials, trials) - jnp.log1p(x.sum() / r)
 
+    def entropy(eta: Float[Array, " k"]) -> Array:
+        def log_mass(m: Array, x: Array) -> Array:
+            return log_binomial(x, r, m / (m + r), r / (m + r)) - jnp.log1p(x / r)
+
+        def cross(m: Array) -> Array:
+            return _mean(partial(log_mass, m), lambda x: log_poisson(x, m), None, m)
+
+        total = mean(eta).sum()
+        crosses = jax.vmap(cross)(jnp.append(mean(eta), total))
+        own = _mean(partial(log_mass, total), partial(log_mass, total), None, total)
+        return crosses[-1] - own - crosses[:-1].sum()
+
     def draw(key: PRNGKeyArray, eta: Float[Array, " k"], shape: tuple[int, ...]) -> Array:
         first, second = random.split(key)
         factor = random.gamma(first, r, (*shape, 1), eta.dtype) / r
@@ -143,6 +176,7 @@ def negative_multinomial(size: ArrayLike) -> Family:
         event_ndim=1,
         log_base_measure=log_base_measure,
         log_density=log_density,
+        entropy=entropy,
         support=support.integers(0),
         # Nearer the edge, the rounding of η leaves 1 − Σ exp η without two digits.
         domain=lambda eta: jax.nn.logsumexp(eta) < -128 * jnp.finfo(eta.dtype).eps,

@@ -137,6 +137,7 @@ def _family(columns: _Alike | _Several, kind: Any, **particular: Any) -> Family:
         centring=_centring(columns, kind) if any(part.centring for part in parts) else None,
         reframe=reframe if any(part.reframe for part in parts) else None,
         work=sum(part.work for part in parts),
+        row_work=max(part.row_work for part in parts),
         **particular,
     )
 

@@ -94,6 +94,7 @@ def _truncate(parent: Definition, low: Any, high: Any, one_statistic: bool) -> D
         minimal=bool(parent.closed_form or parent.minimal) and (one_statistic or not part.discrete),
         boundary=None if part.discrete else _boundary(parent),
         centring=parent.centring and _centring(parent.centring, part),
+        row_work=parent.row_work,
         reframe=reframe if parent.centring else None,
         **numerical(part),
     )

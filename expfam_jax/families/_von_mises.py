@@ -44,7 +44,7 @@ def von_mises() -> Family:
         log_partition=lambda eta: log_i0_sqrt(eta[0] ** 2 + eta[1] ** 2),
         statistic=lambda x: (jnp.cos(x), jnp.sin(x)),
         log_base_measure=lambda x: -math.log(2 * math.pi),
-        support=support.interval(),
+        support=support.circle(),
         sampler=_draw,
         to_params=_params,
         to_natural=lambda loc, concentration: (

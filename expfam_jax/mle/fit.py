@@ -21,14 +21,14 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.core.problem import Problem, Solution
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.mle.moments import Moments, mean_log_density
+from expfam_jax.mle.negative_binomial import fit_with_size
 from expfam_jax.mle.priors import blame_prior, pose, read_prior
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
 from expfam_jax.mle.summary import (
     Summary,
-    require_same_family,
+    adopt,
     summarize_sample,
-    with_fixed_numbers_of,
 )
 from expfam_jax.mle.uncertainty import Fitted
 
@@ -75,14 +75,18 @@ def _fit_block(
     )
 
 
-def _fit_summary(
-    mode: Mode, summary: Summary, prior: Batched | None, tol: float | None, max_iter: int
-) -> FitResult:
+def _settings(mode: Mode, tol: float | None, max_iter: int) -> tuple[Any, Any]:
     tol = inversion.default_tol(mode.dtype) if tol is None else float(tol)
     if not 0 < tol <= 1 or operator.index(max_iter) < 1:
         raise ValueError(
             f"tol must be in (0, 1] and max_iter at least 1, not {tol} and {max_iter}."
         )
+    return mode.dtype.type(tol), np.int32(max_iter)
+
+
+def _fit_summary(
+    mode: Mode, summary: Summary, prior: Batched | None, settings: tuple[Any, Any]
+) -> FitResult:
     batch = summary.n.shape
     fits: tuple[Any, ...] = (summary.family, summary._moments, None)
     if prior is not None:
@@ -100,7 +104,7 @@ def _fit_summary(
         reshape_batch(fits, len(batch), (math.prod(batch),)),
         cost=inversion.cost(summary.family.definition, layout),
         static=(mode.traced,),
-        shared=(mode.dtype.type(tol), np.int32(max_iter)),
+        shared=settings,
     )
     fitted = reshape_batch(fitted, 1, batch)._replace(n=fits[1].count)
     return FitResult(fits[0], fitted, summary._labels)
@@ -142,23 +146,19 @@ def fit(
     >>> result.groups.tolist(), result.params["rate"].tolist()
     (['a', 'b'], [3.0, 5.0])
     """
-    require_family(family)
+    require_family(family, profile=prior is None and not isinstance(x, Summary))
     with enter(family, x, weights, groups, prior) as mode:
-        sample = None
-        if isinstance(x, Summary):
-            if any(given is not None for given in (weights, groups, data)):
-                raise TypeError(
-                    "A summary has no rows: give weights, groups and data to summarize."
-                )
-            require_same_family(mode, family, x)
-            x = mode.floats(x)
-            fixed = with_fixed_numbers_of(x, family)
-            summary = Summary(fixed, x._moments, x._labels)
-        else:
+        settings, sample, priors = _settings(mode, tol, max_iter), None, None
+        if not isinstance(x, Summary):
             sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
-            summary = summarize_sample(mode, family, sample)
-        priors = None if prior is None else read_prior(mode, family, summary._event, prior)
-        result = _fit_summary(mode, summary, priors, tol, max_iter)
+        elif any(given is not None for given in (weights, groups, data)):
+            raise TypeError("A summary has no rows: give weights, groups and data to summarize.")
+        if sample and family.definition.profile:
+            result = fit_with_size(mode, sample, settings)
+        else:
+            summary = summarize_sample(mode, family, sample) if sample else adopt(mode, family, x)
+            priors = None if prior is None else read_prior(mode, family, summary._event, prior)
+            result = _fit_summary(mode, summary, priors, settings)
         if not mode.traced:
             status = np.asarray(result.status)
             if status.any():
@@ -168,5 +168,5 @@ def fit(
                 require_a_start(status, np.asarray(result.n_iter))
                 if priors is not None:
                     blame_prior(mode, family, priors, status)
-                warn_of_failures(status, summary._labels.name)
+                warn_of_failures(status, result._labels.name)
         return mode.output(result)

@@ -109,23 +109,30 @@ def _mean_statistic(
     )
 
 
-def _of_rows(
-    omit: bool,
-    definition: Definition,
-    rows: tuple[Float[Array, "n *event"], Float[Array, " n"] | None],
-    present: Bool[Array, " n"] | None,
-) -> Moments:
+_Rows = tuple[Float[Array, "n *event"], Float[Array, " n"] | None]
+
+
+def kept_rows(omit: bool, rows: _Rows, present: Bool[Array, " n"] | None) -> _Rows:
+    """The rows and their weights, which are None if all count alike and 0 for one that is out."""
     x, weights = rows
+    if not (omit or weights is not None or present is not None):
+        return rows
+    weights = jnp.ones(len(x), x.dtype) if weights is None else weights
+    keep = weights != 0 if present is None else present & (weights != 0)
+    if omit:
+        keep &= ~jnp.isnan(weights) & ~jnp.isnan(x).reshape(len(x), -1).any(1)
+    # A removed row may hold anything, so a kept row takes its place.
+    kept_row = x[jnp.where(keep, jnp.arange(len(x), dtype=x.dtype), 0).max().astype(int)]
+    x = jnp.where(jnp.expand_dims(keep, range(1, x.ndim)), x, kept_row)
+    return x, jnp.where(keep, weights, 0)
+
+
+def _of_rows(
+    omit: bool, definition: Definition, rows: _Rows, present: Bool[Array, " n"] | None
+) -> Moments:
+    x, weights = kept_rows(omit, rows, present)
     count, share, valid = jnp.asarray(len(x), x.dtype), None, jnp.asarray(True)
-    if omit or weights is not None or present is not None:
-        weights = jnp.ones(len(x), x.dtype) if weights is None else weights
-        keep = weights != 0 if present is None else present & (weights != 0)
-        if omit:
-            keep &= ~jnp.isnan(weights) & ~jnp.isnan(x).reshape(len(x), -1).any(1)
-        # A removed row may hold anything, so a kept row takes its place.
-        kept_row = x[jnp.where(keep, jnp.arange(len(x), dtype=x.dtype), 0).max().astype(int)]
-        x = jnp.where(jnp.expand_dims(keep, range(1, x.ndim)), x, kept_row)
-        weights = jnp.where(keep, weights, 0)
+    if weights is not None:
         (count, share), valid = _shares(weights), weights.min() >= 0
 
     low, high = lax.stop_gradient((x.min(0), x.max(0)))
@@ -218,7 +225,7 @@ def row_reduction(
     definition: Definition, layout: Layout, event: tuple[int, ...], omit: bool, traced: bool
 ) -> Reduction:
     cost = math.prod(event) if definition.weighted_sum else max(math.prod(event), layout.size // 2)
-    return Reduction(_block, (_OF_ROWS[omit], traced), max(cost, 1))
+    return Reduction(_block, (_OF_ROWS[omit], traced), max(cost, definition.row_work, 1))
 
 
 def pooling(layout: Layout, traced: bool) -> Reduction:

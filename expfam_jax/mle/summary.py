@@ -83,6 +83,13 @@ def with_fixed_numbers_of(summary: Summary, family: Family) -> Family:
     return jax.tree.unflatten(jax.tree.structure(family), jax.tree.leaves(summary.family))
 
 
+def adopt(mode: Mode, family: Family, summary: Summary) -> Summary:
+    """A summary that a user brought, as one of `family` in this mode."""
+    require_same_family(mode, family, summary)
+    summary = mode.floats(summary)
+    return Summary(with_fixed_numbers_of(summary, family), summary._moments, summary._labels)
+
+
 def _merge(mode: Mode, a: Summary, b: Summary) -> Summary:
     groups, other_groups = a._labels.groups, b._labels.groups
     lanes = a.n.shape[: a.n.ndim - (groups is not None)]

@@ -44,6 +44,7 @@ class Fitted(NamedTuple):
     local: PyTree  # η in the frame; under NO_MLE, a point far along the way to the limit
     drift: PyTree  # under NO_MLE, one more stride along that way; None if no limit has a density
     free: PyTree  # shaped like η: whether an entry is not redundant
+    errors: Params | None = None  # the standard errors, where they needed the rows
 
 
 def _further(fit: Fitted) -> Fitted:
@@ -141,6 +142,8 @@ def _errors_by_column(factors: Any, fit: Fitted) -> Params:
 
 
 def standard_errors(family: Defined, fit: Fitted) -> Params:
+    if fit.errors is not None:
+        return fit.errors
     if family.definition.factors is not None:
         return _errors_by_column(family.definition.factors, fit)
     errors = _delta_method(lambda params, _: params, family, fit)

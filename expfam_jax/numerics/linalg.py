@@ -100,9 +100,11 @@ def _sweep(matrix: Matrix, floor: Vector) -> tuple[Matrix, Vector]:
     return -swept, mask
 
 
-def independent_rows(matrix: Float[Array, "d d"]) -> Bool[Array, " d"]:
+def independent_rows(matrix: Float[Array, "d d"], rounding: float = 0) -> Bool[Array, " d"]:
     """The rows of one covariance matrix that earlier rows do not determine, to rounding."""
-    floor = 16 * len(matrix) * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix))
+    floor = (rounding or 16 * len(matrix) * jnp.finfo(matrix.dtype).eps) * jnp.abs(
+        jnp.diagonal(matrix)
+    )
     return _sweep(matrix[..., None], floor[:, None])[1][:, 0]
 
 

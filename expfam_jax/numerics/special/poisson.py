@@ -9,17 +9,20 @@ from expfam_jax.numerics.special.gamma import stirling_error
 from expfam_jax.numerics.special.series import is_double, polynomial
 
 
+def deviance(k: Float[Array, "*#b"], rate: Float[Array, "*#b"], gap: Array) -> Float[Array, "*b"]:
+    """k log(k / rate) − gap, where `gap` is k − rate. It does not cancel for a small gap."""
+    v = gap / (k + rate)
+    odd = tuple(1 / n for n in range(3, 23 if is_double(v) else 13, 2))
+    series = gap * v + 2 * k * v**3 * polynomial(odd, v * v)
+    return jnp.where(jnp.abs(v) < 0.2, series, k * jnp.log(k / rate) - gap)
+
+
 def log_poisson(k: Float[Array, "*#b"], rate: Float[Array, "*#b"]) -> Float[Array, "*b"]:
     """log(rateᵏ e^−rate / Γ(k + 1)), for any real k ≥ 0."""
     # Both are replaced at k = 0, so that no NaN reaches a gradient.
     some, mean = jnp.where(k > 0, k, 1), jnp.where(k > 0, rate, 1)
-    gap = some - mean
-    v = gap / (some + mean)
-    odd = tuple(1 / n for n in range(3, 23 if is_double(v) else 13, 2))
-    series = gap * v + 2 * some * v**3 * polynomial(odd, v * v)
-    deviance = jnp.where(jnp.abs(v) < 0.2, series, some * jnp.log(some / mean) - gap)
-    value = -deviance - stirling_error(some) - jnp.log(2 * math.pi * some) / 2
-    return jnp.where(k > 0, value, -rate)
+    value = -deviance(some, mean, some - mean) - stirling_error(some)
+    return jnp.where(k > 0, value - jnp.log(2 * math.pi * some) / 2, -rate)
 
 
 def log_binomial(successes: Array, failures: Array, p: Array, q: Array) -> Array:
