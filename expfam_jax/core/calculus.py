@@ -9,6 +9,8 @@ from expfam_jax.core.centring import Frame, Params, frame_of
 from expfam_jax.core.definition import MAX_DENSE, Definition, Layout, inner, ravel
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.core.measure import Density
+from expfam_jax.core.support import Range
+from expfam_jax.numerics.quadrature.chart import Chart
 
 
 def _frame_around(definition: Definition, eta: PyTree) -> Frame | None:
@@ -136,5 +138,9 @@ def sample(
             raise TypeError("A family of vectors needs a sampler=.")
         measure.require_measurable(definition.support, "Without a sampler=, sample")
         x = frame.shift + frame.scale * Density.of(definition, eta)[0].draw(key, shape)
-    value = definition.A(eta)
+    value, support = definition.A(eta), definition.support
+    if isinstance(support, Range) and not support.closed:
+        # A draw that rounds onto an open end would be bad data to `fit`.
+        chart = Chart.between(support.low, support.high, value.dtype)
+        x = x if chart.is_identity else jnp.clip(x, *chart.inner_ends(value.dtype))
     return jnp.where(jnp.isfinite(value), x, jnp.nan).astype(value.dtype)

@@ -114,6 +114,15 @@ def _at_boundary(definition: Definition, problem: Problem, found: Solution) -> S
     )
 
 
+def _is_in_range(definition: Definition, found: Solution) -> Array:
+    """Whether the floats hold the answer. In extreme units η may overflow, as scale^−50 does."""
+    inside = all_finite(found.eta)
+    if definition.centring is None or definition.curve:
+        return inside
+    logs = [jnp.log(found.params[name]) for name, kind in definition.ranges if kind == "positive"]
+    return inside | all_finite((found.params, logs)) & bool(logs)
+
+
 def _by_column(problem: Problem) -> tuple[Columns, list[Problem]]:
     family, target, size, frame, low, high, count = problem
     columns = Columns.of(family.definition.factors, target)
@@ -152,7 +161,7 @@ def _solve_whole(problem: Problem, tol: ArrayLike, max_iter: ArrayLike) -> Solut
         found = (search.on_curve if definition.curve else search.in_full)(
             problem, usable & ~on_edge, allowed, max_iter
         )
-    overflowed = (found.status == Status.CONVERGED) & ~jax.vmap(all_finite)(found.eta)
+    overflowed = (found.status == Status.CONVERGED) & ~each(_is_in_range, family, found)
     found = found._replace(status=jnp.where(overflowed, Status.IMPRECISE, found.status))
     if definition.boundary:
         found = select(on_edge, each(_at_boundary, family, problem, found), found)

@@ -47,7 +47,7 @@ class Outcome(NamedTuple):
     value: Float[Array, " fits"]
     gradient: Vector
     step: Vector  # the last Newton step: where a runaway is heading
-    curvature: Vector  # the Hessian's diagonal
+    hessian: Matrix
     variance: Vector  # the diagonal of its inverse
     decrement: Float[Array, " fits"]  # infinite if the start was outside the domain
     n_iter: Int[Array, " fits"]
@@ -61,7 +61,8 @@ class Outcome(NamedTuple):
     def blank(cls, point: Vector, like: Float[Array, " fits"]) -> "Outcome":
         no, zero = jnp.zeros(like.shape, bool), jnp.zeros_like(like)
         none = entrywise(lambda entry: jnp.zeros(entry.shape, bool), point)
-        return cls(point, zero, *[point] * 4, zero, zero.astype(jnp.int32), no, no, no, no, none)
+        vectors = point, point, columns(lambda unit: unit, point), point
+        return cls(point, zero, *vectors, zero, zero.astype(jnp.int32), no, no, no, no, none)
 
 
 class _Iterate(NamedTuple):
@@ -304,7 +305,7 @@ def minimize(
         value=last.at.value - jnp.where(finish, last.decrement**2 / 2, 0),
         gradient=last.at.gradient,
         step=last.step,
-        curvature=diagonal(last.at.hessian),
+        hessian=last.at.hessian,
         variance=diagonal(inverted),
         decrement=last.decrement,
         n_iter=state.n_iter,

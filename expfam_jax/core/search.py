@@ -33,7 +33,7 @@ def _runaway_limit(run: newton.Outcome, unit: Vector, count: Array) -> tuple[Vec
         heading = jnp.where(run.bounded, stride, point)
         return jnp.where(stride != 0, heading * jnp.inf, jnp.where(settled, point, jnp.nan))
 
-    stride = entrywise(running, run.point, run.step, run.curvature, unit)
+    stride = entrywise(running, run.point, run.step, linalg.diagonal(run.hessian), unit)
     return entrywise(limit, run.point, stride, run.variance, unit), stride
 
 

@@ -17,14 +17,15 @@ from expfam_jax.core.newton import Outcome
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Vector, entrywise
 
-_MAX_ROUNDS = 32
+_MAX_ROUNDS = 48
 _CLOSER = 2.0**-6
 
 
 class _Round(NamedTuple):
     number: Int[Array, ""]
     active: Bool[Array, " fits"]
-    start: Vector
+    move: Vector  # from the outcome's point to the next start
+    share: Float[Array, " fits"]
     held: Vector
     suspects: Vector  # the coordinates that may still have a wall
     on_wall: Bool[Array, " fits"]
@@ -67,44 +68,55 @@ def minimize(
     def again(state: _Round) -> _Round:
         held, before = state.held, state.outcome
         found = run(
-            state.start,
+            entrywise(lambda p, move: p + state.share * move, before.point, state.move),
             free=but(free, held),
             suspects=but(state.suspects, held),
             active=state.active,
             n_iter=before.n_iter,
         )
-        blocked, holding = _some(found.blocked), _some(held)
-        walls = lax.cond(blocked.any(), lambda: _ends_at_zero(value, found.point), lambda: none)
+        point, hit = found.point, found.blocked
+        blocked, holding = _some(hit), _some(held)
+        walls = lax.cond(blocked.any(), lambda: _ends_at_zero(value, point), lambda: none)
         solved = holding & ~blocked & (found.decrement <= tolerance)
         inward = entrywise(
-            lambda h, p, g: solved & h & (p * g < 0), held, found.point, found.gradient
+            lambda h, p, slope: solved & h & (p * slope < 0), held, point, found.gradient
         )
-        releasing = _some(inward)
+        pressed = solved & ~_some(inward)
 
-        def is_felt(held: Array, point: Array, slope: Array, curvature: Array) -> Array:
+        def towards_wall(held: Array, point: Array, slope: Array, curvature: Array) -> Array:
             effect = jnp.abs(point) * jnp.maximum(jnp.abs(slope), jnp.sqrt(curvature))
-            return held & (effect > jnp.maximum(1e-5 * tolerance, jnp.finfo(point.dtype).eps))
+            felt = effect > jnp.maximum(1e-5 * tolerance, jnp.finfo(point.dtype).eps)
+            return jnp.where(pressed & held & felt, (_CLOSER - 1) * point, 0)
 
-        closer = entrywise(is_felt, held, found.point, found.gradient, found.curvature)
-        closer = entrywise(lambda felt: felt & solved & ~releasing, closer)
-        on_wall = solved & ~releasing & ~_some(closer)
+        move = entrywise(towards_wall, held, point, found.gradient, linalg.diagonal(found.hessian))
+        on_wall = pressed & ~_some(entrywise(lambda entry: entry != 0, move))
+        # The free coordinates move too, so that they stay solved.
+        follow = linalg.times(
+            linalg.inverse(found.hessian, but(free, held)), linalg.times(found.hessian, move)
+        )
         found = found._replace(
             converged=found.converged & ~holding,
-            undecided=found.undecided | blocked | holding & jnp.isfinite(found.decrement),
+            undecided=found.undecided | blocked | holding,
+            blocked=held,
         )
-        # A move towards the wall can leave the domain elsewhere; the round before then stands.
+        after = _Round(
+            number=state.number,
+            active=blocked | solved & ~on_wall,
+            move=entrywise(lambda own, other: jnp.where(pressed, own - other, 0), move, follow),
+            share=jnp.ones_like(state.share),
+            held=entrywise(lambda h, b, w: h | b & w, but(held, inward), hit, walls),
+            suspects=but(state.suspects, but(hit, walls)),
+            on_wall=on_wall,
+            outcome=found,
+        )
+        # A move towards one wall can leave the domain elsewhere. Then a shorter one is tried.
         keep = state.active & (jnp.isfinite(found.decrement) | (state.number == 0))
-        return _Round(
-            state.number + 1,
-            state.active & (blocked | solved & ~on_wall),
-            entrywise(lambda p, c: jnp.where(c, _CLOSER * p, p), found.point, closer),
-            entrywise(lambda h, b, w: h | b & w, but(held, inward), found.blocked, walls),
-            but(but(state.suspects, inward), but(found.blocked, walls)),
-            jnp.where(state.active, on_wall, state.on_wall),
-            entrywise(lambda a, b: jnp.where(keep, a, b), found._replace(blocked=held), before),
-        )
+        retry = state._replace(share=state.share / 2, active=state.active & (state.share > 0.01))
+        chosen = entrywise(lambda a, b: jnp.where(keep, a, b), after[1:], retry[1:])
+        return _Round(state.number + 1, *chosen)
 
+    still, whole = entrywise(jnp.zeros_like, start), jnp.ones_like(tolerance)
     blank = Outcome.blank(start, tolerance)
-    state = _Round(jnp.int32(0), active, start, none, free, active & False, blank)
+    state = _Round(jnp.int32(0), active, still, whole, none, free, active & False, blank)
     state = lax.while_loop(lambda s: s.active.any() & (s.number < _MAX_ROUNDS), again, state)
     return state.outcome, state.on_wall

@@ -32,6 +32,7 @@ def conway_maxwell_poisson() -> Family:
         to_params=lambda eta: {"rate": jnp.exp(eta[0]), "dispersion": 0 - eta[1]},
         to_natural=lambda rate, dispersion: (jnp.log(rate), -dispersion),
         ranges={"rate": "positive", "dispersion": "positive"},
+        domain=lambda eta: eta[1] <= 0,
         start=_start,
         minimal=True,
     )

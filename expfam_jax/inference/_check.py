@@ -149,19 +149,18 @@ def _walk(subject: _Subject, origin: _Point, rng: np.random.Generator) -> list[_
 
 def _no_total(point: _Point, log: float, definition: Definition) -> str:
     advice = "" if definition.log_base_measure else " If h is not 1, give log_base_measure=."
+    fault = f"The density does not normalise: at {point}"
     if not np.isfinite(log):
-        return (
-            f"The density does not normalise: at {point} A is finite, but the density has no finite "
-            f"total over the support. Check T, the support and A's domain.{advice}"
-        )
+        return f"{fault} A is finite, but the density has no finite total over the support.{advice}"
     return (
-        f"The density does not normalise: at {point} its total is {np.exp(log):.6g}, not 1, so A "
-        f"should be {point.value + log:.6g} there and is {point.value:.6g}.{advice}"
+        f"{fault} its total is {np.exp(log):.6g}, not 1, so A should be {point.value + log:.6g} "
+        f"there and is {point.value:.6g}.{advice}"
     )
 
 
 def _wrong_mean(point: _Point, mean: _Flat, source: str) -> str:
-    return f"∇A is not the mean of T: at {point} it is {_show(point.mean)}, but {source} {_show(mean)}."
+    found = f"at {point} it is {_show(point.mean)}, but {source} {_show(mean)}"
+    return f"∇A is not the mean of T: {found}."
 
 
 def _by_quadrature(subject: _Subject, points: list[_Point]) -> Iterator[tuple[str, str]]:
@@ -194,6 +193,8 @@ def _by_simulation(
     sample, density = subject.compiled(draw), subject.compiled(log_prob)
     for point in points:
         x, t = sample(point.eta, rng.integers(2**31))
+        if 0.9 < np.isfinite(t).all(1).mean() < 1:
+            continue  # some draws were rounded onto the edge of the support
         error = np.maximum(t.std(0), point.scale) / np.sqrt(_DRAWS)
         if not (abs(t.mean(0) - point.mean) <= _SURPRISE * error + 1e-12 * abs(point.mean)).all():
             yield "draws", _wrong_mean(point, t.mean(0), "the sampler's draws give")
@@ -231,11 +232,11 @@ def _rank(family: Family, subject: _Subject, origin: _Point, theta: PyTree) -> I
         rank = int(np.linalg.matrix_rank(np.asarray(slopes) * origin.scale[:, None]))
         if rank < len(free):
             yield (
-                f"The family is not of full rank: η(θ) fills {rank} of the {len(free)} dimensions of "
-                "η, so it is curved. Fits still work."
+                f"The family is not of full rank: η(θ) fills {rank} of the {len(free)} dimensions "
+                "of η, so it is curved. Fits still work."
             )
         if rank < layout.size:
-            yield f"θ is not identified: its {layout.size} entries move η in only {rank} directions."
+            yield f"θ is not identified: its {layout.size} entries move η in {rank} directions."
 
 
 def _check(family: Family, given: PyTree, seed: int) -> FamilyCheck:

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from expfam_jax.numerics.loops import anywhere
-from expfam_jax.numerics.quadrature.integrand import Integrand
+from expfam_jax.numerics.quadrature.integrand import Integrand, Parts, add_up, against
 
 SIDES = np.array([-1, 1], np.int8)
 
@@ -86,6 +86,21 @@ def find_bulk(integrand: Integrand) -> Bulk:
     return Bulk(centre, jnp.maximum(width, 1 if integrand.discrete else info.tiny))
 
 
+def _will_turn(integrand: Integrand, parts: Parts, g: Float[Array, "2 rungs"]) -> Bool[Array, "2"]:
+    """Whether the terms that raise g still gain on the others where the floats end.
+
+    The sum of exp(−x + x log x / 1000) diverges, though its terms fall as far as floats go.
+    """
+    index = jnp.arange(g.shape[1], dtype=g.dtype)
+    last = jnp.where(jnp.isfinite(g), index, 1).max(1).astype(int)[:, None]
+    rungs = jnp.arange(2)[:, None], last + jnp.arange(-1, 1)
+    pairs = zip(integrand.factors, parts, strict=True)
+    terms = [against(c, p) * (p[:, *rungs] - p[..., :1]) for c, p in pairs]
+    up, down = (add_up([jnp.maximum(sign * term, 0) for term in terms]) for sign in (1, -1))
+    ratio = up / down
+    return (ratio[:, 1] > 1.15 * ratio[:, 0]) & (ratio[:, 0] > 0) & (up[:, 1] > 1e3)
+
+
 def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
     """Look outward along a ladder for mass, or for a rise in g that could lead to some."""
     info, limits = jnp.finfo(integrand.dtype), integrand.limits[:, None]
@@ -100,6 +115,7 @@ def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
     parts = integrand.evaluator()(y)
     g, rounding = integrand.exponent(parts), integrand.rounding(parts)
     g = g - g[:, :1]
+    overtaken = _will_turn(integrand, parts, g) & jnp.isinf(limits[:, 0])
 
     before, g, y, distance = g[:, :-1], g[:, 1:], y[:, 1:], distance[1:]
     rises = g > before + 16 * (rounding[:, 1:] + rounding[:, :-1])
@@ -111,4 +127,4 @@ def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
     # Short of an overflow the mass may yet end, unless it is still climbing.
     bounded &= ~(jnp.isnan(g[pick]) & (before[pick] > negligible(info.dtype)))
     stride = jnp.where(g > -_FIRST_DROP, distance, bulk.width).max(1)
-    return Extent(y[pick], jnp.minimum(stride, 256 * bulk.width), bounded)
+    return Extent(y[pick], jnp.minimum(stride, 256 * bulk.width), bounded & ~overtaken)
