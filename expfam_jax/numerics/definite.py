@@ -10,7 +10,6 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 _UNROLLED = 5  # rows: the code grows as their cube, and the time to compile it faster still
@@ -59,11 +58,36 @@ def _eliminate(matrix: Float[Array, "k k"]) -> tuple[_Entries, list[Float[Array,
     return unit, diagonal
 
 
+def _mirrored(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
+    return jnp.triu(matrix) + jnp.triu(matrix, 1).T
+
+
+# A batched LAPACK call waits for XLA's pool of threads from inside it, and several at once can
+# deadlock. So these take one matrix at a time, and their derivatives are matrix products.
+@jax.custom_jvp
+@jax.custom_batching.sequential_vmap
+def _large_log_det(matrix: Float[Array, "k k"]) -> Float[Array, ""]:
+    return 2 * jnp.log(jnp.diagonal(jnp.linalg.cholesky(matrix))).sum()
+
+
+@jax.custom_jvp
+@jax.custom_batching.sequential_vmap
+def _large_solve(matrix: Float[Array, "k k"], right: Float[Array, "k m"]) -> Float[Array, "k m"]:
+    return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
+
+
+_large_log_det.defjvps(lambda tangent, _, matrix: (inverse(matrix) * tangent).sum())
+_large_solve.defjvps(
+    lambda tangent, found, matrix, _: -inverse(matrix) @ (tangent @ found),
+    lambda tangent, _, matrix, __: inverse(matrix) @ tangent,
+)
+
+
 def cholesky(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
     """The lower triangular L for which the matrix is LLᵀ."""
     rows = range(len(matrix))
     if len(rows) > _UNROLLED:
-        return lax.linalg.cholesky(jnp.triu(matrix) + jnp.triu(matrix, 1).T, symmetrize_input=False)
+        return jnp.linalg.cholesky(_mirrored(matrix))
     unit, diagonal = _eliminate(matrix)
     roots = [jnp.sqrt(pivot) for pivot in diagonal]
     return jnp.array([[roots[j] * unit.get((j, i), int(i == j)) for j in rows] for i in rows])
@@ -78,7 +102,7 @@ def is_definite(matrix: Float[Array, "k k"], asymmetry: float) -> Bool[Array, ""
     if len(matrix) > _UNROLLED:
         diagonal = jnp.diagonal(matrix)
         symmetric = agree(matrix, matrix.T, diagonal[:, None], diagonal).all()
-        return symmetric & (cholesky(matrix)[-1, -1] > 0)
+        return symmetric & jnp.isfinite(log_det(matrix))
     found = _eliminate(matrix)[1][-1] > 0
     for i, j in _upper(len(matrix)):
         entries = matrix[i, j], matrix[j, i], matrix[i, i], matrix[j, j]
@@ -88,14 +112,14 @@ def is_definite(matrix: Float[Array, "k k"], asymmetry: float) -> Bool[Array, ""
 
 def log_det(matrix: Float[Array, "k k"]) -> Float[Array, ""]:
     if len(matrix) > _UNROLLED:
-        return 2 * jnp.log(jnp.diagonal(cholesky(matrix))).sum()
+        return _large_log_det(_mirrored(matrix))
     first, *rest = map(jnp.log, _eliminate(matrix)[1])  # their product could overflow
     return sum(rest, first)
 
 
 def solve(matrix: Float[Array, "k k"], vector: Float[Array, " k"]) -> Float[Array, " k"]:
     if len(matrix) > _UNROLLED:
-        return jax.scipy.linalg.cho_solve((cholesky(matrix), True), vector)
+        return _large_solve(_mirrored(matrix), vector[:, None])[:, 0]
     (unit, diagonal), x = _eliminate(matrix), list(vector)
     for (i, j), entry in unit.items():
         x[j] -= entry * x[i]
@@ -121,7 +145,7 @@ def inverse(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
     if len(matrix) <= _UNROLLED:
         return unpack(jnp.stack(_inverse_entries(matrix)))
     eye = jnp.eye(len(matrix), dtype=matrix.dtype)
-    found = jax.scipy.linalg.cho_solve((cholesky(matrix), True), eye)
+    found = _large_solve(_mirrored(matrix), eye)
     return (found + found.T) / 2
 
 

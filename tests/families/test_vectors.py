@@ -119,6 +119,9 @@ def test_multivariate_normal_on_both_sides_of_unrolling(k, rng):
     x = rng.normal(size=(40, k)) @ rng.normal(size=(k, k))
     result, covariance = ef.fit(F.multivariate_normal(), x), np.cov(x.T, bias=True)
     assert_close(result.eta[0], np.linalg.solve(covariance, x.mean(0)))
+    variances = np.diag(covariance)
+    errors = np.sqrt((covariance**2 + np.outer(variances, variances)) / len(x))
+    assert_close(result.stderr["covariance"], errors)
     frozen = stats.multivariate_normal(x.mean(0), covariance)
     assert_close(result.log_likelihood, frozen.logpdf(x).sum())
 
