@@ -15,6 +15,7 @@ from expfam_jax.core.definition import Defined, Definition, Layout
 from expfam_jax.core.mode import Mode
 
 _HELD_AT_ONCE = 2**22  # numbers: a larger job is cut along its longest axis
+_TEMPORARIES = 16  # arrays that a long sum keeps at once
 _WIDEST_EVENT = 512  # the search for an observation's size, where η alone is given, ends here
 
 _Kind = Literal["point", "named", "mean"]  # the methods' parameter, its named form, or a mean of T
@@ -183,8 +184,10 @@ def _vectorised(
     shapes = [leaf.shape[: leaf.ndim - rank] for leaf, rank in zip(leaves, ranks, strict=True)]
     batch = np.broadcast_shapes(*shapes)
     shapes = [(1,) * (len(batch) - len(shape)) + shape for shape in shapes]
-    cores = (math.prod(a.shape[a.ndim - r :]) for a, r in zip(leaves, ranks, strict=True))
-    cost = math.prod(batch) * max(work, *cores)
+    cores = [math.prod(a.shape[a.ndim - r :]) for a, r in zip(leaves, ranks, strict=True)]
+    definition = trees[0].definition
+    sums = _TEMPORARIES * max(work, definition.work_at(sum(cores)))
+    cost = math.prod(batch) * max(*cores, max(sums, 1) * max(definition.row_work, 1))
     mapped: Callable[..., PyTree] = on_one
     for axis in reversed(range(len(batch))):
         in_axes = [None if shape[axis] == 1 else 0 for shape in shapes]
@@ -212,8 +215,6 @@ def apply(
 
     `work` is how many numbers one call holds, where that is more than A does.
     """
-    work = 16 * max(work, family.definition.work) * max(1, family.definition.row_work)
-    work = max(work, family.definition.row_work)
     everything = (Batched.scalars(mode.floats(family)), *arguments)
     batch_shape(*(shape for argument in everything for shape in argument.shapes()))
     ranks = tuple(rank for argument in everything for rank in argument.ranks)

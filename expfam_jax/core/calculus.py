@@ -98,20 +98,13 @@ def kl(definition: Definition, p: PyTree, q: PyTree) -> Float[Array, ""]:
     return jnp.where(divergence < 0, 0, divergence)
 
 
-def _constant_log_h(definition: Definition, x: Float[Array, "*event"]) -> Array | None:
-    try:
-        return jax.vmap(definition.log_h, out_axes=None)(x[None])
-    except ValueError:  # its value depends on the mapped axis
-        return None
-
-
 def entropy(definition: Definition, event: tuple[int, ...], point: PyTree) -> Float[Array, ""]:
     if (known := definition.full.entropy) is not None:
         eta = definition.eta(point)
         return known(eta) + 0 * definition.A(eta)
     definition, eta, frame = centred(definition, point)
     stretch = jnp.log(jnp.broadcast_to(frame.scale, event)).sum()
-    log_h = _constant_log_h(definition, jnp.ones(event, stretch.dtype))
+    log_h = definition.constant_log_h(jnp.ones(event, stretch.dtype))
     if log_h is not None:
         value, means = jax.value_and_grad(definition.A)(eta)
         return value - inner(eta, means) - log_h + stretch

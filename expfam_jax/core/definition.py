@@ -157,7 +157,7 @@ class Definition:
     inverse_cdf: Callable[[PyTree, Float[Array, ""]], Float[Array, ""]] | None = None
     entropy: Callable[[PyTree], Float[Array, ""]] | None = None
     steep: bool = True
-    work: int = 0
+    work: int | Callable[[int], int] = 0
     row_work: int = 0
     rounding: Callable[[PyTree], Float[Array, ""]] | None = None
     is_complex: bool = False
@@ -188,6 +188,9 @@ class Definition:
     @property
     def full(self) -> "Definition":
         return self.curve.full if self.curve else self
+
+    def work_at(self, parameters: int) -> int:
+        return self.work(parameters) if callable(self.work) else self.work
 
     def eta(self, point: PyTree) -> PyTree:
         """η at the parameter that methods and fits work in, which on a curve is θ."""
@@ -252,6 +255,13 @@ class Definition:
 
     def log_h(self, x: Float[Array, "*event"]) -> Float[Array, ""]:
         return cast(self.log_base_measure(x) if self.log_base_measure else 0.0, x)
+
+    def constant_log_h(self, x: Float[Array, "*event"]) -> Float[Array, ""] | None:
+        """log h, if its formula does not read the values of x."""
+        try:
+            return jax.vmap(self.log_h, out_axes=None)(x[None])
+        except ValueError:  # the result has the mapped axis
+            return None
 
     def contains(self, x: Float[Array, "*event"]) -> Bool[Array, ""]:
         return jnp.asarray(True) if self.support is None else self.support.contains(x).all()

@@ -87,7 +87,8 @@ class Family:
         inverse_cdf: `(eta, q)` to the quantile, for 0 < q < 1.
         entropy: η to the entropy. Only a family of vectors with a varying h needs it.
         steep: False if the mean can stay finite at the edge of a `minimal` family's domain.
-        work: about how many numbers one evaluation of A holds, if it is a long sum.
+        work: about how many numbers one evaluation of A holds, if it is a long sum; or a
+            function from the number of parameters to that.
         row_work: the same for one evaluation of log h or `log_density`.
         rounding: η to the error in A, if A is itself the result of a numerical method.
         is_complex: an observation is a complex number, which the functions see as a pair.
@@ -217,9 +218,7 @@ class Family:
             points = (parameters(mode, self, eta, "eta") for eta in etas)
             return apply(mode, function, self, *points, static=static)
 
-    def _at_data(
-        self, function: Callable[..., PyTree], eta: PyTree, x: ArrayLike, **options: Any
-    ) -> PyTree:
+    def _at_data(self, function: Callable[..., PyTree], eta: PyTree, x: ArrayLike) -> PyTree:
         with enter(self, eta, x) as mode:
             rows, event = observations(mode, self.definition, x)
             return apply(
@@ -228,7 +227,6 @@ class Family:
                 self,
                 parameters(mode, self, eta, "eta", event=event),
                 rows,
-                **options,
             )
 
     def mean(self, eta: PyTree) -> PyTree:
@@ -268,28 +266,36 @@ class Family:
             return apply(mode, calculus.entropy, self, point, static=(event,), work=measure.WORK)
 
     def _on_line(
-        self, function: Callable[..., Array], eta: PyTree, x: ArrayLike, *side: int
+        self, function: Callable[..., Array], eta: PyTree, x: ArrayLike, *choices: bool
     ) -> Array:
         if self.event_ndim:
             raise TypeError(f"Tails and quantiles are of numbers, and {self!r} is of vectors.")
         measure.require_measurable(self.support, "A tail or a quantile")
-        return self._at_data(function, eta, x, static=side, work=measure.WORK)
+        with enter(self, eta, x) as mode:
+            given = parameters(mode, self, eta, "eta"), observations(mode, self.definition, x)[0]
+            given += tuple(Batched.scalars(np.bool_(choice)) for choice in choices)  # type: ignore[assignment]
+            # Quadrature is slow to compile, so it waits until a closed form has failed.
+            if self.definition.log_tails and not mode.traced:
+                found = apply(mode, function, self, *given, static=(False,), work=tails.WORK)
+                if not mode.xp.isnan(found).any():
+                    return found
+            return apply(mode, function, self, *given, static=(True,), work=measure.WORK)
 
     def cdf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
         """P(X ≤ x)."""
-        return self._on_line(tails.tail, eta, x, 0)
+        return self._on_line(tails.tail, eta, x, False, False)
 
     def sf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
         """P(X > x), computed directly and not as 1 − cdf."""
-        return self._on_line(tails.tail, eta, x, 1)
+        return self._on_line(tails.tail, eta, x, True, False)
 
     def log_cdf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
         """log P(X ≤ x), also where the probability itself would underflow."""
-        return self._on_line(tails.log_tail, eta, x, 0)
+        return self._on_line(tails.tail, eta, x, False, True)
 
     def log_sf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
         """log P(X > x), also where the probability itself would underflow."""
-        return self._on_line(tails.log_tail, eta, x, 1)
+        return self._on_line(tails.tail, eta, x, True, True)
 
     def quantile(self, eta: PyTree, q: ArrayLike) -> Float[Array, "*batch"]:
         """The least x with P(X ≤ x) ≥ q. At 0 and 1 it is the support's end; beyond, NaN."""

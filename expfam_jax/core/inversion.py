@@ -42,10 +42,15 @@ def tolerance(tol: ArrayLike, count: Float[Array, " fits"]) -> Float[Array, " fi
     return lax.rsqrt(jnp.maximum(count, _LEAST_COUNT)) * tol
 
 
+def expansion_work(definition: Definition, layout: Layout) -> int:
+    """About how many numbers a Hessian holds, if A is a long sum."""
+    return definition.work_at(layout.size) * max(1, layout.size // 2)
+
+
 def cost(definition: Definition, layout: Layout) -> int:
     """About how many numbers `solve` holds per fit, for the batching driver."""
     if (factors := definition.factors) is None:
-        dense = 4 * layout.size**2 + 8 + definition.work * max(1, layout.size // 2)
+        dense = 4 * layout.size**2 + 8 + expansion_work(definition, layout)
         return 8 * layout.size if definition.closed_form else dense
     if isinstance(factors, tuple):
         parts = layout.structure.unflatten(map(np.empty, layout.shapes))
@@ -74,10 +79,12 @@ def _by_closed_form(
         _, moved = jax.jvp(lambda t: closed_fit(definition, t)[1], (target,), (rounding,))
         return jnp.abs(inner(rounding, moved))
 
-    index = jnp.arange(layout.size)
     # Mixed signs cancel in a length such as |t|, so one pattern has none.
-    signs = (1 - 2 * jnp.stack([index % 2, index // 2 % 2, 0 * index])).astype(t.dtype)
-    resolved = jnp.isfinite(value) & (jax.vmap(squared_noise)(signs).max() <= tolerance**2)
+    index = np.arange(layout.size)
+    patterns = np.unique(1 - 2 * np.stack([index % 2, index // 2 % 2, 0 * index]), axis=0)
+    resolved = jnp.isfinite(value)
+    for signs in patterns:
+        resolved &= squared_noise(jnp.asarray(signs, t.dtype)) <= tolerance**2
     status = jnp.where(resolved, Status.CONVERGED, Status.IMPRECISE)
     still = jax.tree.map(jnp.zeros_like, eta)
     published = publish(definition, frame, params, eta)

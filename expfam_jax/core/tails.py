@@ -15,6 +15,7 @@ from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.quadrature.survey import Bulk, find_bulk
 from expfam_jax.numerics.special.logexp import log1mexp
 
+WORK = 16  # about how many numbers a closed form of the tails holds
 _MAX_TRIALS = 200
 
 _Number = Float[Array, ""]
@@ -46,7 +47,9 @@ def _by_quadrature(definition: Definition, eta: PyTree, x: _Number) -> tuple[_Nu
     return jnp.where(upper, log1mexp(near), near), jnp.where(upper, near, log1mexp(near))
 
 
-def _log_tails(definition: Definition, eta: PyTree, x: _Number) -> tuple[_Number, _Number]:
+def _log_tails(
+    definition: Definition, mend: bool, eta: PyTree, x: _Number
+) -> tuple[_Number, _Number]:
     support = definition.support
     assert support is not None
     low, high = measure.ends(support, x.dtype)
@@ -72,20 +75,22 @@ def _log_tails(definition: Definition, eta: PyTree, x: _Number) -> tuple[_Number
             pairs = zip(_by_quadrature(definition, eta, x), closed, strict=True)
             return tuple(jnp.where(failed, *pair) for pair in pairs)
 
-        tails = lax.cond(anywhere(failed), mended, lambda: closed)
+        tails = lax.cond(anywhere(failed), mended, lambda: closed) if mend else closed
     lower = jnp.where(below, -jnp.inf, jnp.where(above, 0, tails[0]))
     upper = jnp.where(below, 0, jnp.where(above, -jnp.inf, tails[1]))
     return jnp.where(known, lower, jnp.nan), jnp.where(known, upper, jnp.nan)
 
 
-def log_tail(definition: Definition, side: int, eta: PyTree, x: _Number) -> _Number:
-    """log P(X ≤ x) for side 0, and log P(X > x) for side 1."""
+def tail(
+    definition: Definition, mend: bool, eta: PyTree, x: _Number, upper: Array, log: Array
+) -> _Number:
+    """P(X ≤ x) or P(X > x), or its logarithm. The four share one compilation.
+
+    Only with `mend` does quadrature step in where the family's `log_tails` gives NaN.
+    """
     definition, eta, frame = centred(definition, eta, definition.full.log_tails is None)
-    return _log_tails(definition, eta, frame.local(x))[side]
-
-
-def tail(definition: Definition, side: int, eta: PyTree, x: _Number) -> _Number:
-    return jnp.exp(log_tail(definition, side, eta, x))
+    found = jnp.where(upper, *_log_tails(definition, mend, eta, frame.local(x))[::-1])
+    return jnp.where(log, found, jnp.exp(found))
 
 
 class _Search(NamedTuple):
@@ -104,18 +109,20 @@ def _between(bulk: Bulk, left: _Number, right: _Number) -> _Number:
     return jnp.where((middle > left) & (middle < right), middle, left / 2 + right / 2)
 
 
-def _excess(definition: Definition, eta: PyTree, q: _Number, x: _Number) -> tuple[_Number, _Number]:
+def _excess(
+    definition: Definition, mend: bool, eta: PyTree, q: _Number, x: _Number
+) -> tuple[_Number, _Number]:
     """How far x is past the quantile, and the log of the tail that this is measured in.
 
     The scale is log(−log tail), in which nearly every tail is nearly straight.
     """
-    lower, upper = _log_tails(definition, eta, x)
+    lower, upper = _log_tails(definition, mend, eta, x)
     log = jnp.where(q > 0.5, upper, lower)
     excess = jnp.log(log / jnp.log(jnp.where(q > 0.5, 1 - q, q)))
     return jnp.where(q > 0.5, excess, -excess), log
 
 
-def _search(definition: Definition, eta: PyTree, q: _Number) -> _Number:
+def _search(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Number:
     """Newton's method within a bracket, in the chart's variable."""
     density, log_total = Density.of(definition, eta)
     whole, info = density.integrand().held(), jnp.finfo(q.dtype)
@@ -126,7 +133,7 @@ def _search(definition: Definition, eta: PyTree, q: _Number) -> _Number:
 
     def refine(state: _Search) -> _Search:
         x, log_slope = chart.x(state.y)
-        excess, log = _excess(definition, eta, q, x)
+        excess, log = _excess(definition, mend, eta, q, x)
         past = excess >= -slack
         left, right = jnp.where(past, state.left, state.y), jnp.where(past, state.y, state.right)
         newton = state.y + excess * log * jnp.exp(log + log_total - density.log(x) - log_slope)
@@ -169,7 +176,7 @@ def _among_points(definition: Definition, eta: PyTree, q: _Number) -> _Number:
     return x[reached.argmax()]
 
 
-def quantile(definition: Definition, eta: PyTree, q: _Number) -> _Number:
+def quantile(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Number:
     """The least x at which the distribution function reaches q."""
     full = definition.full
     assert full.support is not None
@@ -181,15 +188,15 @@ def quantile(definition: Definition, eta: PyTree, q: _Number) -> _Number:
     elif measure.listed(full.support) is not None:
         x = _among_points(definition, eta, inner)
     elif full.support.discrete:
-        x = lax.stop_gradient(_search(definition, *lax.stop_gradient((eta, inner))))
+        x = lax.stop_gradient(_search(definition, mend, *lax.stop_gradient((eta, inner))))
     else:
-        found = lax.stop_gradient(_search(definition, *lax.stop_gradient((eta, inner))))
+        found = lax.stop_gradient(_search(definition, mend, *lax.stop_gradient((eta, inner))))
         first, last = measure.ends(definition.support, q.dtype)  # type: ignore[arg-type]
         moves = (found > first) & (found < last)
 
         def excess(x: _Number) -> _Number:
             return jnp.where(
-                moves, _excess(definition, *gate(moves, (eta, inner)), x)[0], x - found
+                moves, _excess(definition, mend, *gate(moves, (eta, inner)), x)[0], x - found
             )
 
         x = lax.custom_root(

@@ -6,7 +6,7 @@ from jaxtyping import Array
 from expfam_jax.core import support
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.numerics.special.gamma import gammaln, polygamma
+from expfam_jax.numerics.special.gamma import gammaln, log_factorial, polygamma
 
 
 def _start(t: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -27,7 +27,7 @@ def conway_maxwell_poisson() -> Family:
     dispersed than geometric ones have no estimate, nor do those with only two adjacent values.
     """
     return Family.from_support(
-        lambda x: (x, gammaln(x + 1)),
+        lambda x: (x, log_factorial(x)),
         support.integers(0),
         to_params=lambda eta: {"rate": jnp.exp(eta[0]), "dispersion": 0 - eta[1]},
         to_natural=lambda rate, dispersion: (jnp.log(rate), -dispersion),

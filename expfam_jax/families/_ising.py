@@ -1,5 +1,7 @@
 """The Ising model on a complete graph, normalised by listing every state."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -86,5 +88,6 @@ def ising() -> Family:
         to_natural=lambda field, coupling: (field, _pairs(coupling + coupling.T) / 2),
         start=lambda t: jax.tree.map(jnp.zeros_like, t),
         minimal=True,
+        work=lambda parameters: 2 ** min(math.isqrt(2 * parameters), MAX_SPINS) // 4,
         weighted_sum=_weighted_sum,
     )

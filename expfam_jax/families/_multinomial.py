@@ -16,7 +16,7 @@ from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.core.measure import Density
 from expfam_jax.numerics import draws
-from expfam_jax.numerics.special.gamma import betaln, gammaln
+from expfam_jax.numerics.special.gamma import betaln, log_factorial
 from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
@@ -26,7 +26,7 @@ def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
 
 
 def _log_arrangements(x: Float[Array, " k"]) -> Float[Array, ""]:
-    return gammaln(x.sum() + 1) - gammaln(x + 1).sum()
+    return log_factorial(x.sum()) - log_factorial(x).sum()
 
 
 def _mean(

@@ -136,7 +136,7 @@ def _family(columns: _Alike | _Several, kind: Any, **particular: Any) -> Family:
         ).sum(),
         centring=_centring(columns, kind) if any(part.centring for part in parts) else None,
         reframe=reframe if any(part.reframe for part in parts) else None,
-        work=sum(part.work for part in parts),
+        work=lambda size: sum(part.work_at(1) for part in parts) * max(1, size // 2 // len(parts)),
         row_work=max(part.row_work for part in parts),
         **particular,
     )

@@ -1,20 +1,25 @@
 """The pass over the data: rows to centred moments, and several moments to one."""
 
-import functools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from expfam_jax.core.centring import Frame, frame_of
-from expfam_jax.core.definition import Defined, Definition, Layout, all_finite
+from expfam_jax.core.definition import Defined, Definition, Layout, all_finite, inner
 from expfam_jax.core.gradients import gate, select
-from expfam_jax.core.support import Circle, Part, Range
+from expfam_jax.core.support import Circle, Part, Points, Range
 from expfam_jax.core.tiles import Reduction
+from expfam_jax.numerics.loops import anywhere
+from expfam_jax.numerics.special.gamma import small_counts
+
+_BY_COLUMN = 9  # the most entries in a row for which each is reduced alone
 
 
 class Moments(NamedTuple):
@@ -38,12 +43,23 @@ class Moments(NamedTuple):
         return frame_of(definition.centring, self.centre, self.low, self.high)
 
 
+def _over_rows(reduce: Callable[[Array], Array], values: Float[Array, "n *rest"]) -> Array:
+    """A reduction over the first axis. XLA does it badly if a short axis follows."""
+    if not 1 < values[:1].size <= _BY_COLUMN:
+        return reduce(values)
+    columns = [reduce(values[:, *place]) for place in np.ndindex(values.shape[1:])]
+    return jnp.stack(columns).reshape(values.shape[1:])
+
+
 def _mean(
     values: Float[Array, "n *rest"], share: Float[Array, " n"] | None
 ) -> Float[Array, "*rest"]:
-    if share is None:
-        return values.mean(0)
-    return (values * jnp.expand_dims(share, range(1, values.ndim))).sum(0)
+    def mean(values: Array) -> Array:
+        if share is None:
+            return values.mean(0)
+        return (values * jnp.expand_dims(share, range(1, values.ndim))).sum(0)
+
+    return _over_rows(mean, values)
 
 
 def _shares(weights: Float[Array, " n"]) -> tuple[Float[Array, ""], Float[Array, " n"]]:
@@ -127,15 +143,76 @@ def kept_rows(omit: bool, rows: _Rows, present: Bool[Array, " n"] | None) -> _Ro
     return x, jnp.where(keep, weights, 0)
 
 
+class _Table(NamedTuple):
+    """For counts, whose log h costs many times the rest of the pass."""
+
+    usable: Bool[Array, ""]  # the fits of the block share their fixed numbers
+    log_h: Float[Array, " counts"] | None  # at 0, 1, 2, …; None for rows of several counts
+
+
+def _tabulate(family: Defined, x: Float[Array, "fits n *event"]) -> _Table | None:
+    first = jax.tree.map(lambda leaf: leaf[0], family).definition.full if len(x) else None
+    if not (first and first.support and first.support.discrete) or first.centring:
+        return None
+    if first.event_ndim:
+        return _Table(jnp.asarray(True), None) if first.log_density else None
+    if isinstance(getattr(first.support, "whole", first.support), Points):
+        return None
+    alike = jnp.array([True, *((leaf == leaf[0]).all() for leaf in jax.tree.leaves(family))]).all()
+    return _Table(alike, jax.vmap(first.log_h)(jnp.arange(small_counts(x), dtype=x.dtype)))
+
+
+def _mean_log_h(
+    definition: Definition,
+    moments: Moments,
+    x: Float[Array, "n *event"],
+    share: Float[Array, " n"] | None,
+    table: _Table | None,
+) -> Float[Array, ""]:
+    density = definition.log_density
+    own = _own_fit(definition, moments.statistic) if density else None
+    if not density and (constant := definition.constant_log_h(x[0])) is not None:
+        return constant
+
+    def row_by_row() -> Array:
+        return _mean(jax.vmap(partial(density, own) if density else definition.log_h)(x), share)
+
+    def for_small_counts() -> Array:
+        """Their terms are too small to cancel, so the plain form of the density will do."""
+        assert table is not None
+        if table.log_h is None:
+            log_h = _mean(jax.vmap(definition.log_h)(x), share)
+        else:
+            log_h = _mean(
+                table.log_h.at[x.astype(jnp.int32)].get(mode="clip", wrap_negative_indices=False),
+                share,
+            )
+        if not density:
+            return log_h
+        rest = inner(own, moments.statistic) - definition.A(own)
+        return log_h + rest * (1 if moments.exposure is None else moments.exposure / moments.count)
+
+    if table is None:
+        return row_by_row()
+    large = anywhere((moments.low < 0) | (moments.high >= small_counts(x)))
+    return lax.cond(table.usable & ~large, for_small_counts, row_by_row)
+
+
 def _of_rows(
-    omit: bool, definition: Definition, rows: _Rows, present: Bool[Array, " n"] | None
+    omit: bool,
+    table: _Table | None,
+    definition: Definition,
+    rows: _Rows,
+    present: Bool[Array, " n"] | None,
 ) -> Moments:
     x, weights = kept_rows(omit, rows, present)
     count, share, valid = jnp.asarray(len(x), x.dtype), None, jnp.asarray(True)
     if weights is not None:
         (count, share), valid = _shares(weights), weights.min() >= 0
 
-    low, high = lax.stop_gradient((x.min(0), x.max(0)))
+    low, high = (
+        _over_rows(partial(end, axis=0), lax.stop_gradient(x)) for end in (jnp.min, jnp.max)
+    )
     mean = _mean(x, share)
     centre = _snap(mean, jnp.clip(mean, low, high))
     frame, support = frame_of(definition.centring, centre, low, high), definition.support
@@ -162,14 +239,9 @@ def _of_rows(
         statistic = _mean_statistic(
             definition, local, mass_share, frame.local(mean) if unshifted else None
         )
-    log_h = jnp.zeros_like(count)
-    if definition.log_density:
-        log_h = _mean(
-            jax.vmap(definition.log_density, (None, 0))(_own_fit(definition, statistic), x), share
-        )
-    elif definition.log_base_measure:
-        log_h = _mean(jax.vmap(definition.log_h)(local), share)
-    return _settle(definition, Moments(count, exposure, centre, low, high, statistic, log_h), valid)
+    moments = Moments(count, exposure, centre, low, high, statistic, jnp.zeros_like(count))
+    moments = moments._replace(log_h=_mean_log_h(definition, moments, local, share, table))
+    return _settle(definition, moments, valid)
 
 
 def restate(
@@ -218,14 +290,17 @@ def _block(
     return run(*gate(moments.count > 0, (family, rows))) if traced else moments
 
 
-_OF_ROWS = {omit: functools.partial(_of_rows, omit) for omit in (False, True)}
+def _block_of_rows(omit: bool, traced: bool, family: Defined, rows: _Rows, present: Any) -> Moments:
+    # A table would give all the gradient in the fixed numbers to the first fit.
+    table = None if traced else _tabulate(family, rows[0])
+    return _block(partial(_of_rows, omit, table), traced, family, rows, present)
 
 
 def row_reduction(
     definition: Definition, layout: Layout, event: tuple[int, ...], omit: bool, traced: bool
 ) -> Reduction:
     cost = math.prod(event) if definition.weighted_sum else max(math.prod(event), layout.size // 2)
-    return Reduction(_block, (_OF_ROWS[omit], traced), max(cost, definition.row_work, 1))
+    return Reduction(_block_of_rows, (omit, traced), max(cost, definition.row_work, 1))
 
 
 def pooling(layout: Layout, traced: bool) -> Reduction:

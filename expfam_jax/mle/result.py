@@ -113,7 +113,7 @@ class FitResult:
         batch = self.status.shape
         layout = Layout.of(self._fit.local, len(batch))
         definition = self.family.definition
-        cost = 2 * layout.size**2 + definition.work * max(1, layout.size // 2)
+        cost = 2 * layout.size**2 + inversion.expansion_work(definition, layout)
         if definition.factors is not None and kernel is uncertainty.standard_errors:
             cost = inversion.cost(definition, layout)
         else:

@@ -17,6 +17,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from expfam_jax.numerics import definite
+
 Vector = Any  # Float[Array, "d fits"], or a list of its rows
 Matrix = Any  # Float[Array, "d d fits"], or a list of lists of its entries
 
@@ -117,12 +119,11 @@ def inverse(matrix: Matrix, free: Vector) -> Matrix:
             free,
         )
         result, kept = _sweep(matrix, floor)
-        definite = every(entrywise(operator.eq, kept, free))
-        return entrywise(lambda a: jnp.where(definite, a, jnp.nan), result)
+        is_definite = every(entrywise(operator.eq, kept, free))
+        return entrywise(lambda a: jnp.where(is_definite, a, jnp.nan), result)
 
     def invert(matrix: Array, free: Array) -> Array:
         both, eye = free[:, None] & free, jnp.eye(len(matrix), dtype=matrix.dtype)
-        factor = jax.scipy.linalg.cho_factor(jnp.where(both, matrix, eye))
-        return jax.scipy.linalg.cho_solve(factor, eye) * both
+        return definite.inverse(jnp.where(both, matrix, eye)) * both
 
     return jax.vmap(invert, in_axes=-1, out_axes=-1)(matrix, free)

@@ -44,7 +44,8 @@ def perturbed(eta, step):
 
 
 def test_the_registry_covers_the_catalogue():
-    assert {entry.family.name for entry in REGISTRY.values()} == set(ef.families.__all__)
+    assert {entry.family.name for entry in REGISTRY.values()} >= set(ef.families.__all__)
+    assert len(ef.families.__all__) >= 40
 
 
 def test_named_parameters_round_trip(entry, precision):
@@ -83,13 +84,48 @@ def test_derivatives_are_the_moments_of_scipys_draws(entry, rng):
 def test_sampler_draws_what_scipy_draws(entry, precision, rng):
     family = entry.family
     key = 7 if precision.double else jax.random.key(7)
-    ours = np.asarray(family.sample(key, family.natural(**precision(entry.params)), 20_000), float)
+    ours = np.asarray(family.sample(key, family.natural(**precision(entry.params)), 20_000))
+    ours = (np.stack([ours.real, ours.imag], -1) if np.iscomplexobj(ours) else ours).astype(float)
     theirs = entry.draw(rng, 20_000)
     if family.definition.exposure:
         theirs = theirs[theirs.sum(1) == 1]
     assert ours.shape == (20_000, *theirs.shape[1:])
     for a, b in zip(statistics(family, ours).T, statistics(family, theirs).T, strict=True):
         assert stats.ks_2samp(a, b, method="asymp").pvalue > 1e-4
+
+
+def test_tails_and_quantiles_match_scipy(entry, precision, rng, request):
+    family, frozen = entry.family, entry.scipy(**entry.params)
+    if family.event_ndim:
+        with pytest.raises(TypeError, match="is of vectors"):
+            family.cdf(family.natural(**entry.params), 0.5)
+        return
+    if not precision.double:
+        request.getfixturevalue("_in_depth")
+    eta, x = family.natural(**precision(entry.params)), np.sort(entry.draw(rng, ROWS))
+    lower, upper = frozen.cdf(x), frozen.sf(x)
+    if family.name == "von_mises":  # SciPy counts from the point opposite the mode
+        lower = frozen.cdf(x) - frozen.cdf(-np.pi)
+        upper = 1 - lower
+    rtol = max(precision.rtol, 1e-7)  # some of SciPy's tails are integrals
+    assert_close(family.cdf(eta, precision(x)), lower, rtol)
+    assert_close(np.exp(family.log_sf(eta, precision(x))), upper, rtol, atol=1e-13)
+    if family.support.discrete:  # a probability inside each step
+        lower = lower - np.exp(entry.log_density(x)) / 2
+    found = family.quantile(eta, precision(np.where(x == 0, lower / 2, lower)))
+    assert_close(found, x, rtol, atol=0 if precision.double else 1e-4)
+
+
+def test_entropy_matches_scipy(entry):
+    family = entry.family
+    frozen = entry.scipy(**entry.params)
+    expected = stats.entropy(entry.params["p"]) if family.definition.exposure else frozen.entropy()
+    assert_close(family.entropy(family.natural(**entry.params)), expected, 1e-6)
+
+
+def test_it_passes_check_family(entry):
+    report = ef.inference.check_family(entry.family)
+    assert (report.problems, report.unchecked, report.full_rank) == ([], [], True)
 
 
 def test_fit_is_the_maximum_of_scipys_likelihood(entry, rng):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
+from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.series import as_float, is_double, polynomial
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
@@ -76,6 +77,26 @@ def _polygamma_jvp(
 def gammaln(x: Float[ArrayLike, "*b"]) -> Float[Array, "*b"]:
     """log Γ(x) for x > 0: +inf at 0 and NaN below."""
     return _gammaln(as_float(x))
+
+
+def small_counts(like: Float[Array, "..."]) -> int:
+    """Below this, log x! is so small that sums of such terms keep their digits."""
+    return 1024 if is_double(like) else 64
+
+
+@jax.custom_jvp
+def log_factorial(x: Float[Array, "*b"]) -> Float[Array, "*b"]:
+    """`gammaln(x + 1)`, from a table if all of a batch are small counts."""
+    size = small_counts(x)
+    table = jnp.asarray([math.lgamma(k + 1) for k in range(size)], x.dtype)
+    return jax.lax.cond(
+        anywhere(~((x >= 0) & (x < size) & (x.round() == x))),
+        lambda: _gammaln(x + 1),
+        lambda: table.at[x.astype(jnp.int32)].get(mode="clip", wrap_negative_indices=False),
+    )
+
+
+log_factorial.defjvps(lambda tangent, _, x: _polygamma(0, x + 1) * tangent)
 
 
 def digamma(x: Float[ArrayLike, "*b"]) -> Float[Array, "*b"]:

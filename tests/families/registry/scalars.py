@@ -1,7 +1,7 @@
 """The families of numbers."""
 
 import numpy as np
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import expfam_jax as ef
 from tests.families.registry.entry import Entry
@@ -54,6 +54,57 @@ class _Borel(stats.rv_discrete):
             living = random_state.poisson(rate * living)
             total = total + living
         return total
+
+
+class _Summed:
+    """A count distribution from its unnormalised log-probabilities, by brute force."""
+
+    def __init__(self, log_weight):
+        self.logs = special.log_softmax(log_weight(np.arange(400)))
+        self.p = np.exp(self.logs)
+
+    def logpmf(self, x):
+        return self.logs[np.asarray(x, int)]
+
+    def rvs(self, size, random_state):
+        return random_state.choice(len(self.p), size, p=self.p)
+
+    def cdf(self, x):
+        return self.p.cumsum()[np.asarray(x, int)]
+
+    def sf(self, x):
+        return self.p[::-1].cumsum()[::-1][np.asarray(x, int) + 1]
+
+    def entropy(self):
+        return -self.p @ self.logs
+
+
+class _CompoundPoisson:
+    """Tweedie's distribution for the power 1.4 and the dispersion 0.8, term by term."""
+
+    def __init__(self, mean):
+        self.count, self.counts = stats.poisson(mean**0.6 / (0.6 * 0.8)), np.arange(1, 150)
+        self.scale = 0.8 * 0.4 * mean**0.4
+
+    def _mixed(self, method, x):
+        each = method(np.asarray(x)[..., None], 1.5 * self.counts, scale=self.scale)
+        return each @ self.count.pmf(self.counts)
+
+    def logpdf(self, x):
+        return np.log(self._mixed(stats.gamma.pdf, x) + (x == 0) * self.count.pmf(0))
+
+    def rvs(self, size, random_state):
+        return random_state.gamma(1.5 * self.count.rvs(size, random_state), self.scale)
+
+    def cdf(self, x):
+        return self._mixed(stats.gamma.cdf, x) + self.count.pmf(0)
+
+    def sf(self, x):
+        return self._mixed(stats.gamma.sf, x)
+
+    def entropy(self):
+        spread = integrate.quad(lambda x: special.entr(np.exp(self.logpdf(x))), 0, 80, epsabs=1e-12)
+        return spread[0] + special.entr(self.count.pmf(0))
 
 
 def scaled(distribution, *shapes):
@@ -153,6 +204,32 @@ SCALARS = {
     "log_series": Entry(F.log_series, {"p": 0.8}, stats.logser, 0, 1),
     "zeta": Entry(F.zeta, {"exponent": 3.5}, lambda exponent: stats.zipf(exponent), 0, 1),
     "borel": Entry(F.borel, {"rate": 0.6}, _Borel(a=1), 0, 1),
+    "conway_maxwell_poisson": Entry(
+        F.conway_maxwell_poisson,
+        {"rate": 2.5, "dispersion": 0.6},
+        lambda rate, dispersion: _Summed(
+            lambda x: x * np.log(rate) - dispersion * special.gammaln(x + 1)
+        ),
+        -1,
+        3,
+    ),
+    "tweedie": Entry(lambda: F.tweedie(1.4, 0.8), {"mean": 1.5}, _CompoundPoisson, -1, 0),
+    "generalized_inverse_gaussian": Entry(
+        F.generalized_inverse_gaussian,
+        {"p": 0.4, "a": 0.5, "b": 1.2},
+        lambda p, a, b: stats.geninvgauss(p, (a * b) ** 0.5, scale=(b / a) ** 0.5),
+        0,
+        0.7,
+    ),
+    "truncated_normal": Entry(
+        lambda: ef.truncated(F.normal(), 1, 4.5),
+        {"mean": 2.0, "variance": 1.2},
+        lambda mean, variance: stats.truncnorm(
+            *(np.array([1, 4.5]) - mean) / variance**0.5, mean, variance**0.5
+        ),
+        0.9,
+        1.7,
+    ),
     "negative_binomial": Entry(
         lambda: F.negative_binomial(size=2.5),
         {"mean": 6.0},

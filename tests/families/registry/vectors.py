@@ -104,6 +104,15 @@ class Spins:
 SHARES = {"p": [0.2, 0.5, 0.3]}
 
 VECTORS = {
+    "complex_normal": Entry(
+        F.complex_normal,
+        {"mean_real": 1.0, "mean_imag": -2.0, "variance": 3.0},
+        lambda mean_real, mean_imag, variance: stats.multivariate_normal(
+            [mean_real, mean_imag], variance / 2
+        ),
+        [0, np.inf],
+        [0.7, 0.1],
+    ),
     "multivariate_normal": Entry(
         F.multivariate_normal,
         {"mean": [1.0, -2.0], "covariance": [[2.0, 0.9], [0.9, 1.0]]},
