@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
 import jax
 
-from benchmarks import fit, report
+import expfam_jax as ef
+from benchmarks import catalogue, fit, report
 from benchmarks.harness import measure
 
 
@@ -27,11 +29,23 @@ def main(selected: list[str]) -> None:
         with jax.enable_x64(True):
             timings.append(measure(job))
         print(report.row(timings[-1]), flush=True)
+    rows = []
+    for case in catalogue.CASES:
+        if not selected or "catalogue" in selected or case.family.name in selected:
+            with (
+                jax.enable_x64(True),
+                warnings.catch_warnings(action="ignore", category=ef.FitWarning),
+            ):
+                rows.append(catalogue.measure(case))
+            print(report.family_row(rows[-1]), flush=True)
+            jax.clear_caches()
     print(*notes, sep="\n")
     if not selected:
-        folder = Path(__file__).parent
-        (folder / "results.md").write_text(report.table(timings, notes), encoding="utf-8")
-        report.chart(timings, folder / "results.png")
+        backend = jax.default_backend()
+        stem = Path(__file__).parent / ("results" if backend == "cpu" else f"results-{backend}")
+        text = report.table(timings, rows, notes, f"{stem.name}.png")
+        stem.with_suffix(".md").write_text(text, encoding="utf-8")
+        report.chart(timings, stem.with_suffix(".png"))
 
 
 main(sys.argv[1:])

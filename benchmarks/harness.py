@@ -7,9 +7,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-_ROUNDS = 5
-_ROUND_SECONDS = 0.4  # each side repeats for about this long in a round
-
 
 class Contest(NamedTuple):
     """Both sides return the same array of estimates first; anything after it is only waited for."""
@@ -39,19 +36,25 @@ class Timing(NamedTuple):
         return self.peer / self.ours
 
 
-def _seconds(call: Callable[[], Any]) -> list[float]:
+def _best(call: Callable[[], Any], seconds: float) -> float:
     times: list[float] = []
-    while sum(times) < _ROUND_SECONDS:
+    while sum(times) < seconds:
         start = time.perf_counter()
         jax.block_until_ready(call())
         times.append(time.perf_counter() - start)
-    return times
+    return min(times)
+
+
+def best_times(
+    calls: list[Callable[[], Any]], rounds: int = 5, seconds: float = 0.4
+) -> list[float]:
+    """The best warm time of each. They alternate, so a busy spell slows them all."""
+    return np.min([[_best(call, seconds) for call in calls] for _ in range(rounds)], 0).tolist()
 
 
 def measure(job: Job) -> Timing:
-    """The best warm time of each side. They alternate, so a busy spell slows both."""
     contest = job.prepare()
     ours, theirs = (np.asarray(side()[0]) + contest.offset for side in (contest.ours, contest.peer))
     np.testing.assert_allclose(ours, theirs, rtol=contest.rtol, err_msg=job.name)
-    rounds = [(min(_seconds(contest.ours)), min(_seconds(contest.peer))) for _ in range(_ROUNDS)]
-    return Timing(job, *np.min(rounds, axis=0), np.nanmax(np.abs(ours / theirs - 1)))
+    difference = np.nanmax(np.abs(ours / theirs - 1))
+    return Timing(job, *best_times([contest.ours, contest.peer]), difference)

@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 from matplotlib.figure import Figure
 
+from benchmarks.catalogue import Row
 from benchmarks.harness import Timing
 
 
@@ -21,19 +22,38 @@ def _machine() -> str:
     )
     return (
         f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, "
-        f"{jax.default_backend()} back end. Python {platform.python_version()}, {versions}."
+        f"back end {jax.devices()[0].device_kind}. Python {platform.python_version()}, {versions}."
     )
+
+
+def _short(number: float) -> str:
+    return f"{float(f'{number:.3g}'):,g}"
 
 
 def row(timing: Timing) -> str:
     job, ratio = timing.job, timing.ratio
     floor = "" if job.floor is None else f"{job.floor:g}×{'' if ratio >= job.floor else ' missed'}"
-    times = (f"{float(f'{seconds * 1e3:.3g}'):,g}" for seconds in (timing.ours, timing.peer))
+    times = (_short(seconds * 1e3) for seconds in (timing.ours, timing.peer))
     cells = (job.name, job.peer, *times, f"{ratio:.3g}×", floor, f"{timing.difference:.0e}")
     return f"| {' | '.join(cells)} |"
 
 
-def table(timings: list[Timing], notes: list[str]) -> str:
+def family_row(found: Row) -> str:
+    case, (seconds, peer) = found.case, found.peer or (None, "")
+    floor = f"{case.floor:g}× the peer" if case.iterates else "2 passes"
+    cells = (
+        f"`{case.family!r}`",
+        f"{case.fits:,}",
+        _short(found.ours * 1e3),
+        peer,
+        f"{_short(seconds / found.ours)}×" if seconds else "",
+        _short(found.ours / found.bare),
+        floor + {True: "", False: " missed", None: " not tested"}[found.meets_floor],
+    )
+    return f"| {' | '.join(cells)} |"
+
+
+def table(timings: list[Timing], rows: list[Row], notes: list[str], picture: str) -> str:
     return "\n".join(
         [
             "# Benchmark results\n",
@@ -43,7 +63,12 @@ def table(timings: list[Timing], notes: list[str]) -> str:
             *map(row, timings),
             "",
             *(f"- {note}" for note in notes),
-            "\n![The ratios of the table](results.png)\n",
+            f"\n![The ratios of the table]({picture})\n",
+            "## Every family\n",
+            "| family | fits | ours (ms) | fastest peer | ratio | bare passes | floor |",
+            "|---|--:|--:|---|--:|--:|--:|",
+            *map(family_row, rows),
+            "",
         ]
     )
 

@@ -1,6 +1,7 @@
 """The examples of the README and the manual run, and so does the README's main job."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -23,11 +24,10 @@ def test_examples(page):
     exec(compile("\n".join(EXAMPLES[page]), page, "exec"), {"__name__": "example"})
 
 
-def test_the_catalogue_is_documented():
-    listed = re.findall(
-        r"^\| `(\w+)\(", (ROOT / "docs/families.md").read_text("utf-8"), re.MULTILINE
-    )
-    assert set(ef.families.__all__) <= set(listed)
+def test_the_catalogue_page_is_current():
+    page = runpy.run_path(ROOT / "docs/write_catalogue.py")["page"]()
+    assert (ROOT / "docs/catalogue.md").read_text("utf-8") == page, "run docs/write_catalogue.py"
+    assert f"{len(ef.families.__all__)} built-in" in (ROOT / "README.md").read_text("utf-8")
 
 
 def test_the_flights_job():

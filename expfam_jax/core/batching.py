@@ -194,7 +194,7 @@ def _run_tasks(
     tasks = min(blocks, _workers() * -(-blocks // (per_window * _workers())))
     edges = [min(total, blocks * k // tasks * block) for k in range(tasks + 1)]
     window = per_window * block
-    x64 = jax.config.jax_enable_x64  # type: ignore[attr-defined]
+    x64 = jnp.result_type(float) == np.float64
     outputs: list[np.ndarray] = []
     lock = threading.Lock()
 

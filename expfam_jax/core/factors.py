@@ -12,7 +12,7 @@ from jaxtyping import Array, PyTree
 from expfam_jax.core.centring import Params
 
 
-def numbered(parts: Sequence[Params]) -> Params:
+def numbered(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """The named parameters of a product: each name gains the number of its column."""
     return OrderedDict(
         (f"{name}_{k}", v) for k, part in enumerate(parts) for name, v in part.items()
@@ -74,7 +74,7 @@ class Columns(NamedTuple):
     def join_named(self, parts: Sequence[Params]) -> Params:
         return self._unfold(parts[0]) if self.alike else numbered(parts)
 
-    def reduce(self, combine: jnp.ufunc, parts: Sequence[Array]) -> Array:
+    def reduce(self, combine: Any, parts: Sequence[Array]) -> Array:
         """One number per fit, from one per column."""
         if self.alike:
             return combine.reduce(self._unfold(parts[0]), axis=1).astype(parts[0].dtype)

@@ -50,6 +50,7 @@ def family_factory(**fixed: Range) -> Callable[[Callable[_P, Family]], Callable[
 
     def decorate(build: Callable[_P, Family]) -> Callable[_P, Family]:
         signature, title = inspect.signature(build), build.__name__.lstrip("_")
+        starred = inspect.getfullargspec(build).varargs or ""
 
         @functools.cache
         def without_numbers(recipe: Recipe) -> Family:
@@ -66,7 +67,7 @@ def family_factory(**fixed: Range) -> Callable[[Callable[_P, Family]], Callable[
             }
             numbers = {k: v for k, v in bound.arguments.items() if _holds_families(v)} | numbers
             static = tuple(item for item in bound.arguments.items() if item[0] not in numbers)
-            recipe = Recipe(factory, static, tuple(numbers))
+            recipe = Recipe(factory, static, tuple(numbers), starred)
             family = Family.tree_unflatten((recipe, title), numbers.values())
             family = family if numbers else without_numbers(recipe)
             _ = family.definition  # a bad argument raises here, not at the first fit

@@ -37,6 +37,7 @@ class Recipe:
     factory: Callable[..., "Family"]
     static: tuple[tuple[str, Hashable], ...]
     fixed_names: tuple[str, ...]
+    starred: str  # the name of the factory's *arguments, if it has any
 
 
 def _uniform(x: Array) -> float:
@@ -139,13 +140,10 @@ class Family:
         """
         measure.require_measurable(support, "from_support")
         points = measure.listed(support)
-        return cls(
-            statistic=statistic,
-            log_base_measure=log_base_measure or _uniform,
-            **{"event_ndim": 0 if points is None else points.ndim - 1}
-            | measure.LogPartition(statistic, log_base_measure, support).fields()
-            | optional,
-        )
+        fields = measure.LogPartition(statistic, log_base_measure, support).fields()
+        fields["event_ndim"] = 0 if points is None else points.ndim - 1
+        base = log_base_measure or _uniform
+        return cls(statistic=statistic, log_base_measure=base, **fields | optional)
 
     @classmethod
     def defined_by(cls, definition: Definition) -> "Family":
@@ -189,8 +187,9 @@ class Family:
         if isinstance(self._source, Definition):
             return self._source
         build = self._source.factory.__wrapped__  # type: ignore[attr-defined]
-        given = dict(self._source.static) | self.fixed
-        return build(*given.pop("families", ()), **given).definition
+        given: dict[str, Any] = dict(self._source.static) | self.fixed
+        starred = given.pop(self._source.starred, ())
+        return build(*starred, **given).definition
 
     @property
     def log_partition(self) -> Callable[[PyTree], Float[Array, ""]]:

@@ -143,11 +143,13 @@ def _by_column(problem: Problem) -> tuple[Columns, list[Problem]]:
 
 
 def _joined(columns: Columns, parts: list[Solution]) -> Solution:
-    status, n_iter, *naturals, value, params, eta = zip(*parts, strict=True)
+    status, n_iter, local, drift, free, value, params, eta = zip(*parts, strict=True)
     return Solution(
         columns.reduce(jnp.maximum, status),  # the graver status has the higher number
         columns.reduce(jnp.maximum, n_iter),
-        *map(columns.join_naturals, naturals),
+        columns.join_naturals(local),
+        columns.join_naturals(drift),
+        columns.join_naturals(free),
         columns.reduce(jnp.add, value),
         columns.join_named(params),
         columns.join_naturals(eta),

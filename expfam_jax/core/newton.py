@@ -138,7 +138,7 @@ def _judge(
     slack = 16 * eps * (1 + old.at.value_size + new.at.value_size)
     below_a_tangent = jnp.maximum(-share * unit - rise, rise - share * slope)
     if not convex:
-        connected, below_a_tangent = True, jnp.minimum(rise, below_a_tangent)
+        connected, below_a_tangent = jnp.asarray(True), jnp.minimum(rise, below_a_tangent)
     descends = (
         (rise <= slack - 1e-4 * share * unit) & (slope < 8 * unit) & (below_a_tangent <= slack)
     )
@@ -272,21 +272,13 @@ def minimize(
         )
 
     zero, count = jnp.zeros_like(tolerance), jnp.zeros(tolerance.shape, jnp.int32)
-    spent = count + n_iter
+    spent, none = count + n_iter, entrywise(jnp.zeros_like, suspects)
     zeros, far = entrywise(jnp.zeros_like, start), zero + jnp.inf
     blank = Expansion(zero, zeros, columns(lambda unit: unit, start), zero)
     blank = blank._replace(gradient_size=zeros if gradient_size is None else None)
     origin = _Iterate(start, blank, zeros, far, zero)
-    state = _State(
-        origin,
-        active,
-        zero + 0.5,
-        tolerance,
-        far,
-        spent,
-        *[count] * 4,
-        entrywise(jnp.zeros_like, suspects),
-    )
+    counts = count, count, count, count
+    state = _State(origin, active, zero + 0.5, tolerance, far, spent, *counts, none)
     state = lax.while_loop(lambda state: state.active.any(), trial, state)
 
     last, cut_off = state.current, state.n_iter >= max_iter

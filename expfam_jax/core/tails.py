@@ -65,6 +65,7 @@ def _log_tails(
         jnp.isfinite(high - low), low if support.discrete else (low + high) / 2, plain
     )
     x = jnp.where(inside, x, lax.stop_gradient(plain))
+    tails: tuple[Array, ...]
     if definition.log_tails is None:
         tails = _by_quadrature(definition, eta, x)
     else:
@@ -195,9 +196,8 @@ def quantile(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Nu
         moves = (found > first) & (found < last)
 
         def excess(x: _Number) -> _Number:
-            return jnp.where(
-                moves, _excess(definition, mend, *gate(moves, (eta, inner)), x)[0], x - found
-            )
+            gated, share = gate(moves, (eta, inner))
+            return jnp.where(moves, _excess(definition, mend, gated, share, x)[0], x - found)
 
         x = lax.custom_root(
             excess, found, lambda _, at: at, lambda linear, v: v / linear(jnp.ones_like(v))

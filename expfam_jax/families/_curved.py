@@ -24,7 +24,11 @@ def on_curve(curve: Curve) -> Definition:
         to_params=lambda theta: {"theta": theta},
         to_natural=lambda theta: theta,
         ranges=(),
-        **dict.fromkeys(("start", "closed_form", "boundary", "log_density", "factors")),
+        start=None,
+        closed_form=None,
+        boundary=None,
+        log_density=None,
+        factors=None,
     )
 
 

@@ -50,10 +50,10 @@ class _Several:
     def __init__(self, families: Sequence[Family]) -> None:
         self.parts = [family.definition for family in families]
 
-    def map(self, function: Callable[..., PyTree], *by_column: Sequence[PyTree]) -> PyTree:
+    def map(self, function: Callable[..., PyTree], *by_column: PyTree) -> PyTree:
         return tuple(function(*one) for one in zip(self.parts, *by_column, strict=True))
 
-    def stack(self, function: Callable[..., Any], *by_column: Sequence[PyTree]) -> Array:
+    def stack(self, function: Callable[..., Any], *by_column: PyTree) -> Array:
         return jnp.stack(self.map(function, *by_column))
 
     def row(self, x: Array) -> list[Array]:
@@ -179,5 +179,5 @@ def product(*families: Family) -> Family:
         tuple(part.centring and part.centring.kind for part in columns.parts),
         factors=families,
         support=Each(tuple(part.support for part in columns.parts)),
-        ranges=numbered([dict(part.ranges) for part in columns.parts]),  # type: ignore[misc]
+        ranges=numbered([dict(part.ranges) for part in columns.parts]),
     )

@@ -107,7 +107,10 @@ def _fit_block(
         )
     curvature = _with_curvature(alpha, x, share, mean)[2]
     size = jnp.where(exists, 1 / alpha, jnp.where(mean > 0, jnp.inf, jnp.nan))
-    errors = jnp.sqrt(mean * (1 + mean / size) / count), size * size / jnp.sqrt(count * curvature)
+    errors = OrderedDict(
+        mean=jnp.sqrt(mean * (1 + mean / size) / count),
+        size=jnp.where(exists, size * size / jnp.sqrt(count * curvature), jnp.nan),
+    )
 
     # So large a size is the Poisson to rounding, and so small a mean leaves only zeros.
     near_mean, near_size = jnp.maximum(mean, eps**2), jnp.where(exists, size, (1 + mean) / eps)
@@ -115,9 +118,8 @@ def _fit_block(
     densities = jax.vmap(lambda f, eta, x: f.definition.log_density(eta, x))(family, local, x)
     log_likelihood = jnp.where(mean > 0, count * (share * densities).sum(1), 0)
     # `cov` and `estimate` are of η, whose variance has a share from the size too.
-    inflation = jnp.where(exists, 1 + (errors[1] / size / (errors[0] / mean)) ** 2, 1)
+    inflation = jnp.where(exists, 1 + (errors["size"] / size / (errors["mean"] / mean)) ** 2, 1)
     params = OrderedDict(mean=mean, size=size)
-    errors = OrderedDict(mean=errors[0], size=jnp.where(exists, errors[1], jnp.nan))
     speaks = valid & (status != Status.IMPRECISE)
     params, errors, eta, local, log_likelihood = nan_unless(
         speaks, (params, errors, jnp.where(exists, local, -jnp.inf), local, log_likelihood)
@@ -145,4 +147,5 @@ def fit_with_size(mode: Mode, sample: Sample, settings: tuple[Any, Any]) -> FitR
     rows = reshape_batch((sample.x, sample.weights), len(sample.lanes), (math.prod(sample.lanes),))
     kernel = Reduction(_fit_block, (sample.omit, mode.traced), row_cost=4)
     found = map_runs(mode, kernel, rows, sample.runs, shared=settings)
-    return FitResult(*reshape_batch(found, 2, sample.batch), sample.labels)
+    family, fitted = reshape_batch(found, 2, sample.batch)
+    return FitResult(family, fitted, sample.labels)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import operator
 from typing import Any
 
 import jax
@@ -66,7 +67,7 @@ def _statistic_code(family: Family, event: tuple[int, ...]) -> tuple[str, list[A
 def require_same_family(mode: Mode, family: Family, summary: Summary, numbers: bool = True) -> None:
     """Raise unless `summary` was made by `family`, or by its copy in another process."""
     other, event = summary.family, summary._event
-    same = jax.tree.structure(family) == jax.tree.structure(other) or (
+    same = operator.eq(*map(jax.tree.structure, (family, other))) or (
         (family.name, list(family.fixed), len(jax.tree.leaves(family)), family.event_ndim)
         == (other.name, list(other.fixed), len(jax.tree.leaves(other)), other.event_ndim)
         and _statistic_code(family, event) == _statistic_code(other, event)

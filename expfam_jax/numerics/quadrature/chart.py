@@ -37,7 +37,7 @@ class Chart(NamedTuple):
             inside = jnp.log(jnp.where(regular, gap, 1))
             return jnp.where(regular, inside, jnp.where(gap > 0, jnp.inf, -jnp.inf))
 
-        above = 0 if self.low is None else log(x - self.low)
+        above = jnp.zeros_like(x) if self.low is None else log(x - self.low)
         return above - (0 if self.high is None else log(self.high - x))
 
     def inner_ends(self, dtype: Any, steps: float = 1) -> tuple[Array, Array]:

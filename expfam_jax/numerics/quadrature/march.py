@@ -108,7 +108,9 @@ def _judge(
     parts = [jnp.where(f > 0, part, 0) for part in parts[:-1]]
     mass = panel.over(rule.weights, f)
     spreads = [panel.over(rule.weights, f * jnp.abs(part)) for part in parts]
-    sizes = [jnp.abs(c)[:, None] * mass + s for c, s in zip(at_centre, [*spreads, 0], strict=True)]
+    sizes = [
+        jnp.abs(c)[:, None] * mass + s for c, s in zip(at_centre, [*spreads, 0 * mass], strict=True)
+    ]
     noise = integrand.rounding(sizes)
     if not integrand.discrete:
         # A node's place is rounded too, which matters as much as the density varies.

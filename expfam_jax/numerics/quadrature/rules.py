@@ -1,10 +1,9 @@
 """Rules of 32 nodes on [0, 1], for an integral and for sums of 2ᵏ consecutive terms."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 from numpy.polynomial import legendre
 
 NODES = 32
@@ -15,12 +14,15 @@ LAST_LEVEL = 52
 _MIDPOINT = (-1 / 24, 7 / 5760, -31 / 967680, 127 / 154828800, -73 / 3503554560)
 
 
+_Table = Any  # Float[Array, "*levels nodes"], in NumPy until it is used
+
+
 class Rule(NamedTuple):
-    nodes: Float[np.ndarray, "*levels nodes"]
-    weights: Float[np.ndarray, "*levels nodes"]
+    nodes: _Table
+    weights: _Table
     # The coefficients of the two highest degrees, which vanish where the panel is resolved.
-    even: Float[np.ndarray, "*levels nodes"]
-    odd: Float[np.ndarray, "*levels nodes"]
+    even: _Table
+    odd: _Table
 
 
 def _rule(nodes: np.ndarray, centred: np.ndarray, means: np.ndarray) -> Rule:

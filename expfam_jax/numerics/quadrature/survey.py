@@ -1,7 +1,7 @@
 """Finding the mass. A peak of exp(g) may be narrow, but g slopes towards it from far away."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -54,7 +54,7 @@ def find_bulk(integrand: Integrand) -> Bulk:
     def magnitude(y: Array) -> Array:
         return jnp.sign(y - anchor) * (jnp.log(jnp.abs(y - anchor) + unit) - jnp.log(unit))
 
-    def zoom(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def zoom(state: Any) -> Any:
         turn, active, left, right, *bulk = state
         even = right - left <= 4 * (jnp.abs(jnp.clip(anchor, left, right) - anchor) + unit)
         z = magnitude(left) * (1 - grid) + magnitude(right) * grid
