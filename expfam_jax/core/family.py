@@ -94,7 +94,7 @@ class Family:
         rounding: η to the error in A, if A is itself the result of a numerical method.
         is_complex: an observation is a complex number, which the functions see as a pair.
 
-    >>> import expfam_jax as ef
+    >>> import expfam_jax as ef, jax.numpy as jnp
     >>> poisson = ef.Family(log_partition=jnp.exp, statistic=lambda x: x)
     >>> float(poisson.mean(ef.fit(poisson, [1, 2, 6]).eta).round(9))
     3.0

@@ -149,7 +149,12 @@ class Density(NamedTuple):
         return Integral(self.log(origin) + jnp.log(shares.sum()), lax.stop_gradient(size))
 
     def mean(self, function: Callable[[Array], PyTree]) -> PyTree:
-        """The mean of any function, as the slope of the total when it is one more term."""
+        return self.total_and_mean(function)[1]
+
+    def total_and_mean(
+        self, function: Callable[[Array], PyTree]
+    ) -> tuple[Float[Array, ""], PyTree]:
+        """A function's mean is the slope of the log of the total, when it is one more term."""
         points = listed(self.support)
         example = jax.ShapeDtypeStruct(() if points is None else points.shape[1:], self.dtype)
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, example))
@@ -161,7 +166,7 @@ class Density(NamedTuple):
             return self._replace(coefficients=(self.coefficients, tilt), terms=terms).total().log
 
         log, means = jax.value_and_grad(tilted)(zeros)
-        return jax.tree.map(lambda mean: mean + 0 * log, means)
+        return log, jax.tree.map(lambda mean: mean + 0 * log, means)
 
     def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
         if listed(self.support) is None:

@@ -8,6 +8,7 @@ matrices are those of `linalg`, with the batch on the last axis.
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
@@ -219,6 +220,7 @@ def minimize(
     A function that is not `convex` must give a positive definite matrix in the Hessian's place.
     `suspects` and `n_iter`, the trials made so far, serve `walls.minimize`.
     """
+    objective = jax.jit(objective)  # so that the probe does not trace it again
     # Where rounding allows, go on to this share of the tolerance; in float32, to the rounding.
     polish = 0.01 if tolerance.dtype.itemsize == 8 else 0.0
 
@@ -285,8 +287,8 @@ def minimize(
     inverted = inverse(last.at.hessian, free)
     rounding = _rounding(last.point, last.at, gradient_size)
     length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
-    # Many coordinates add up their skew, so where rounding leaves room the probe is shorter.
-    length = jnp.minimum(length, jnp.maximum(2 * _LONGEST_PROBE / len(start), 1e3 * last.noise))
+    # Skew would pass for rounding, so where rounding leaves room the probe is shorter.
+    length = jnp.clip(1e3 * last.noise, length / 16, length)
     resolved = _probe(objective, last, inverted, free, rounding, length)
     resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
     converged = resolved & (last.decrement <= state.tolerance)

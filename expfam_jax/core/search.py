@@ -99,7 +99,10 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
             return each(Definition.A, family, layout.from_vectors(eta))
 
         run, on_wall = walls.minimize(minimize, partition, start, free, active, tolerance)
-        point = entrywise(lambda p, held: jnp.where(on_wall & held, 0, p), run.point, run.blocked)
+        limit = entrywise(
+            lambda p, s, held: jnp.where(held, 0, p + s), run.point, run.step, run.blocked
+        )
+        point = entrywise(lambda a, b: jnp.where(on_wall, a, b), limit, run.point)
     status = jnp.where(on_wall, Status.NO_MLE, status_of(run))
     local, eta = layout.from_vectors(run.point), layout.from_vectors(point)
     value, n_iter, drift = run.value, run.n_iter, jax.tree.map(jnp.zeros_like, local)

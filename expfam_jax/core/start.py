@@ -61,8 +61,12 @@ def _examine(definition: Definition, layout: Layout, eta: Float[Array, " d"]) ->
     # that is short by every measure must move the mean as the Hessian says.
     lengths = _SHORT / len(eta) * jnp.linspace(1, 0.5, len(eta), dtype=eta.dtype)
     step = lengths / jnp.maximum(scale, _SHORT)
-    missed = jnp.abs(both(eta + step)[1] - mean - hessian @ (eta + step - eta))
-    smooth = missed <= 0.1 * lengths * scale + 64 * jnp.finfo(eta.dtype).eps * jnp.abs(mean)
+    if definition.rounding:  # a sum has no kinks, but it can be finite on the domain's very edge
+        around = jax.vmap(lambda flat: definition.A(layout.unravel(flat)))
+        smooth = jnp.isfinite(around(jnp.stack([eta - step, eta + step])))
+    else:
+        missed = jnp.abs(both(eta + step)[1] - mean - hessian @ (eta + step - eta))
+        smooth = missed <= 0.1 * lengths * scale + 64 * jnp.finfo(eta.dtype).eps * jnp.abs(mean)
     found = all_finite((value, mean, hessian, scale)) & free.any() & smooth.all()
     return Anchor(found, eta, mean, scale, free)
 
@@ -105,9 +109,8 @@ def choose_start(definition: Definition, anchor: Anchor, target: PyTree) -> PyTr
         value = definition.A(eta) - inner(eta, target)
         return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
-    start = jax.tree.map(adapted, plain, mean, target)
-    start = select(anchor.found & (objective(plain) <= objective(start)), plain, start)
-    if definition.start:
-        declared = declared_start(definition, target)
-        start = select(objective(declared) < jnp.inf, declared, start)
-    return start
+    candidates = [plain, jax.tree.map(adapted, plain, mean, target)]
+    candidates += [declared_start(definition, target)] if definition.start else []
+    values = jax.vmap(objective)(jax.tree.map(lambda *each: jnp.stack(each), *candidates))
+    start = select(anchor.found & (values[0] <= values[1]), *candidates[:2])
+    return select(values[2] < jnp.inf, candidates[2], start) if definition.start else start

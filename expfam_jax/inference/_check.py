@@ -166,7 +166,8 @@ def _wrong_mean(point: _Point, mean: _Flat, source: str) -> str:
 def _by_quadrature(subject: _Subject, points: list[_Point]) -> Iterator[tuple[str, str]]:
     def totals(definition: Definition, eta: PyTree) -> tuple[Array, Array]:
         density, _ = Density.of(dataclasses.replace(definition, log_density=None), eta)
-        return density.total().log, ravel(density.mean(definition.T))
+        log, mean = density.total_and_mean(definition.T)
+        return log, ravel(mean)
 
     compute = subject.compiled(totals)
     for point in points:

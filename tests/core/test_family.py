@@ -99,7 +99,7 @@ def test_a_numpy_constant_in_both_modes_works_or_gives_advice():
         (lambda: F.gamma().cumulant((1, -1), 0), ValueError, "at least 1"),
         (lambda: F.categorical(5000).fisher(np.zeros(4999)), ValueError, "limited to"),
         (lambda: ef.Family(jnp.exp, 3), TypeError, "must be functions"),
-        (lambda: ef.Family(jnp.exp, jnp.sin).sample(0, 1.0), TypeError, "no sampler"),
+        (lambda: ef.Family(jnp.exp, jnp.sin).sample(0, 1.0), TypeError, "Without a sampler="),
         (
             lambda: ef.fit(ef.Family(jnp.exp, lambda x: jnp.stack([x, x])), [1]),
             ValueError,

@@ -17,12 +17,19 @@ ROWS = 200
 
 # These tests are of code that all families share, so by default one of each kind gets them.
 in_depth = pytest.mark.usefixtures("_in_depth")
+single_in_depth = pytest.mark.usefixtures("_single_in_depth")
 
 
 @pytest.fixture
 def _in_depth(entry, request):
     if not (entry.in_depth or request.config.getoption("--every-family")):
         pytest.skip("needs --every-family")
+
+
+@pytest.fixture
+def _single_in_depth(precision, request):
+    if not precision.double:
+        request.getfixturevalue("_in_depth")
 
 
 @pytest.fixture(params=REGISTRY, scope="module")
@@ -78,9 +85,15 @@ def test_derivatives_are_the_moments_of_scipys_draws(entry, rng):
         powers, (0, family.covariance(eta), family.cumulant(eta, 3)), strict=True
     ):
         assert (np.abs(draws.mean(0) - exact) <= 5 * draws.std(0) / np.sqrt(len(x))).all()
+
+
+@in_depth
+def test_natural_from_mean_undoes_mean(entry):
+    family, eta = entry.family, entry.family.natural(**entry.params)
     assert_close(family.natural_from_mean(family.mean(eta)), eta, atol=1e-12)
 
 
+@single_in_depth
 def test_sampler_draws_what_scipy_draws(entry, precision, rng):
     family = entry.family
     key = 7 if precision.double else jax.random.key(7)
@@ -94,14 +107,13 @@ def test_sampler_draws_what_scipy_draws(entry, precision, rng):
         assert stats.ks_2samp(a, b, method="asymp").pvalue > 1e-4
 
 
-def test_tails_and_quantiles_match_scipy(entry, precision, rng, request):
+@single_in_depth
+def test_tails_and_quantiles_match_scipy(entry, precision, rng):
     family, frozen = entry.family, entry.scipy(**entry.params)
     if family.event_ndim:
         with pytest.raises(TypeError, match="is of vectors"):
             family.cdf(family.natural(**entry.params), 0.5)
         return
-    if not precision.double:
-        request.getfixturevalue("_in_depth")
     eta, x = family.natural(**precision(entry.params)), np.sort(entry.draw(rng, ROWS))
     lower, upper = frozen.cdf(x), frozen.sf(x)
     if family.name == "von_mises":  # SciPy counts from the point opposite the mode

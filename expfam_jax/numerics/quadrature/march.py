@@ -1,5 +1,6 @@
 """Adding up the mass, in panels that go outward from its centre on both sides at once."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,14 @@ from expfam_jax.numerics.loops import anywhere, through_loops
 from expfam_jax.numerics.quadrature import rules
 from expfam_jax.numerics.quadrature.integrand import Integrand, Parts, against
 from expfam_jax.numerics.quadrature.rules import NODES, Rule
-from expfam_jax.numerics.quadrature.survey import SIDES, Bulk, find_bulk, find_extent, negligible
+from expfam_jax.numerics.quadrature.survey import (
+    SIDES,
+    Bulk,
+    Extent,
+    find_bulk,
+    find_extent,
+    negligible,
+)
 from expfam_jax.numerics.special.series import is_double
 
 _MAX_STEPS = 512
@@ -148,8 +156,15 @@ def march(integrand: Integrand, record: bool = False) -> Integral:
     """The integral, with forward derivatives only. The panels are placed without any."""
     info, held = jnp.finfo(integrand.dtype), integrand.held()
     evaluate, limits = integrand.evaluator(), integrand.limits
-    bulk = find_bulk(held)
-    extent, at_centre = find_extent(held, bulk), held.evaluator()(bulk.centre)
+
+    # Each derivative traces this function anew, but passes over the parts that are jitted.
+    @jax.jit
+    def survey() -> tuple[Bulk, Extent, Parts]:
+        bulk = find_bulk(held)
+        return bulk, find_extent(held, bulk), held.evaluator()(bulk.centre)
+
+    bulk, extent, at_centre = survey()
+    judge = jax.jit(functools.partial(_judge, held, bulk, at_centre))
     lay_out = _for_sum if integrand.discrete else _for_integral
     ends = limits if integrand.discrete else jnp.where(extent.reach == limits, limits, extent.reach)
 
@@ -166,9 +181,7 @@ def march(integrand: Integrand, record: bool = False) -> Integral:
         density = jnp.where(g - level > jnp.log(info.tiny), jnp.exp(g - level), 0)
         panel = _Panel(rule, length, y, parts, g - level, density)
         before = jax.tree.map(lambda total: total * jnp.exp(state.level - level), state.totals)
-        found, resolved, cliff, growth = _judge(
-            held, bulk, at_centre, *lax.stop_gradient((panel, before)), active
-        )
+        found, resolved, cliff, growth = judge(*lax.stop_gradient((panel, before)), active)
         span = lax.stop_gradient(length)
         accept = active & (resolved | (span <= jnp.maximum(2 * least, NODES * integrand.discrete)))
         stride = jnp.where(accept, jnp.maximum(span, state.stride) * growth, span / 3)

@@ -1,5 +1,6 @@
 """The families of numbers."""
 
+import mpmath
 import numpy as np
 from scipy import integrate, special, stats
 
@@ -107,6 +108,13 @@ class _CompoundPoisson:
         return spread[0] + special.entr(self.count.pmf(0))
 
 
+class _Zeta(type(stats.zipf)):
+    def _entropy(self, exponent):
+        """SciPy's own sum stops short."""
+        slope = mpmath.zeta(float(exponent), derivative=1) / special.zeta(exponent)
+        return np.log(special.zeta(exponent)) - exponent * float(slope)
+
+
 def scaled(distribution, *shapes):
     return lambda scale: distribution(*shapes, scale=scale)
 
@@ -202,7 +210,7 @@ SCALARS = {
     "poisson": Entry(F.poisson, {"rate": 14.0}, lambda rate: stats.poisson(rate), 2.5, 0),
     "geometric": Entry(F.geometric, {"p": 0.3}, stats.geom, 0, 1),
     "log_series": Entry(F.log_series, {"p": 0.8}, stats.logser, 0, 1),
-    "zeta": Entry(F.zeta, {"exponent": 3.5}, lambda exponent: stats.zipf(exponent), 0, 1),
+    "zeta": Entry(F.zeta, {"exponent": 3.5}, _Zeta(a=1), 0, 1),
     "borel": Entry(F.borel, {"rate": 0.6}, _Borel(a=1), 0, 1),
     "conway_maxwell_poisson": Entry(
         F.conway_maxwell_poisson,

@@ -37,6 +37,11 @@ class NegativeMultinomial:
     def logpmf(self, x):
         return self.total.logpmf(x.sum(1)) + self.shares.logpmf(x)
 
+    def entropy(self):
+        x = np.array(list(np.ndindex((70,) * len(self.shares.p))))
+        logs = self.total.logpmf(x.sum(1)) + stats.multinomial.logpmf(x, x.sum(1), self.shares.p)
+        return -np.exp(logs) @ logs
+
 
 class BrokenStick:
     """Each part is a beta share of what the earlier ones left."""
