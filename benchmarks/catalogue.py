@@ -119,7 +119,7 @@ CASES = [
     _closed(F.laplace(), scipy_fit(stats.laplace, floc=0), scale=2),
     _closed(F.levy(), scipy_fit(stats.levy, 20, floc=0), scale=2),
     _closed(F.log_normal(), efax("LogNormalNP"), mean=1, variance=0.5),
-    _iterated(F.log_series(), efax("LogarithmicNP"), p=0.7),
+    _iterated(F.log_series(), efax("LogarithmicNP"), fits=100_000, p=0.7),
     _closed(F.maxwell(), scipy_fit(stats.maxwell, 20, floc=0), scale=2),
     _closed(F.multinomial(3, 20), p=_SHARES),
     _closed(F.multivariate_normal(), efax("MultivariateNormalNP"), mean=_MEAN, covariance=_MATRIX),
@@ -189,4 +189,6 @@ def measure(case: Case) -> Row:
         (seconds * case.fits / (peer.fits or case.fits), peer.name)
         for seconds, peer in zip(theirs, rivals, strict=True)
     ]
-    return Row(case, mine, once, min(scaled, default=None))
+    fastest = min(scaled, default=None)
+    # A peer's whole fit is sometimes the quicker pass, as where XLA averages a plain xxᵀ badly.
+    return Row(case, mine, min(once, fastest[0]) if fastest else once, fastest)

@@ -79,7 +79,7 @@ def to_vectors(tree: PyTree) -> Vector:
 
 def inner(u: PyTree, v: PyTree) -> Float[Array, ""]:
     pairs = zip(jax.tree.leaves(u), jax.tree.leaves(v), strict=True)
-    return functools.reduce(jnp.add, ((a * b).sum() for a, b in pairs))
+    return functools.reduce(jnp.add, (linalg.add_entries(a * b) for a, b in pairs))
 
 
 def all_finite(tree: PyTree) -> Bool[Array, ""]:
@@ -159,7 +159,7 @@ class Definition:
     steep: bool = True
     work: int | Callable[[int], int] = 0
     row_work: int = 0
-    rounding: Callable[[PyTree], Float[Array, ""]] | None = None
+    summed: bool = False
     is_complex: bool = False
     # The rest belong to families that are made from others.
     reframe: Callable[[Frame], dict[str, Any]] | None = None  # the fields that a frame changes

@@ -91,7 +91,7 @@ class Family:
         work: about how many numbers one evaluation of A holds, if it is a long sum; or a
             function from the number of parameters to that.
         row_work: the same for one evaluation of log h or `log_density`.
-        rounding: η to the error in A, if A is itself the result of a numerical method.
+        summed: A is a sum or an integral of the density, as from `from_support`.
         is_complex: an observation is a complex number, which the functions see as a pair.
 
     >>> import expfam_jax as ef, jax.numpy as jnp

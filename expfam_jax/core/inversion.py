@@ -70,14 +70,13 @@ def _by_closed_form(
     definition: Definition, target: PyTree, size: PyTree, frame: Frame, tolerance: Float[Array, ""]
 ) -> Solution:
     layout, t = Layout.of(target), ravel(target)
-    params, eta = closed_fit(definition, target)
+    (params, eta), push = jax.linearize(lambda t: closed_fit(definition, t), target)
     value = objective(definition, eta, target)
 
     def squared_noise(signs: Array) -> Array:
         # The closed form's Jacobian is the inverse of the information.
         rounding = layout.unravel(jnp.finfo(t.dtype).eps * signs * ravel(size))
-        _, moved = jax.jvp(lambda t: closed_fit(definition, t)[1], (target,), (rounding,))
-        return jnp.abs(inner(rounding, moved))
+        return jnp.abs(inner(rounding, push(rounding)[1]))
 
     # Mixed signs cancel in a length such as |t|, so one pattern has none.
     index = np.arange(layout.size)

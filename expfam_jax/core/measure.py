@@ -188,31 +188,22 @@ class LogPartition:
     log_base_measure: Callable[[Array], Any] | None
     support: Support
 
-    def _total(self, eta: PyTree) -> Integral:
+    def __call__(self, eta: PyTree) -> Float[Array, ""]:
         def base(x: Array) -> Array:
             return cast(self.log_base_measure(x) if self.log_base_measure else 0.0, x)
 
         dtype = ravel(eta).dtype
-        return Density(self.support, eta, lambda x: cast(self.statistic(x), x), base, dtype).total()
-
-    def __call__(self, eta: PyTree) -> Float[Array, ""]:
-        log, error, _ = self._total(eta)
-        return log + jnp.where(error < HOPELESS, 0, jnp.nan)
+        found = Density(
+            self.support, eta, lambda x: cast(self.statistic(x), x), base, dtype
+        ).total()
+        return found.log + jnp.where(found.error < HOPELESS, 0, jnp.nan)
 
     def fields(self) -> dict[str, Any]:
         """The arguments of `Family` that make this its A."""
         return {
             "log_partition": self,
-            "rounding": _Rounding(self),
+            "summed": True,
             "support": self.support,
             "work": work(self.support),
             "steep": listed(self.support) is not None,
         }
-
-
-@dataclasses.dataclass(frozen=True)
-class _Rounding:
-    of: LogPartition
-
-    def __call__(self, eta: PyTree) -> Float[Array, ""]:
-        return self.of._total(eta).error

@@ -65,10 +65,11 @@ def _begin(problem: Problem, layout: Layout) -> tuple[Vector, Any, Vector, Vecto
 def _finish(problem: Problem, found: Solution, tolerance: Array) -> Solution:
     """Publish the answer, unless an A that is itself computed was too rough for it."""
     family, status = problem.family, found.status
-    if family.definition.rounding:
-        error = each(lambda d, point: d.full.rounding(d.eta(point)), family, found.local)
-        # The rounding of a few dozen nodes partly cancels in their mean.
-        rough = (error > 8 * tolerance) & (status != Status.NO_MLE)
+    if family.definition.summed:
+        # Rounding in h is the same at every η, so no probe sees it. Where there is mass, log h
+        # is about as large as the value. Over a few dozen nodes the rounding partly cancels.
+        error = jnp.finfo(tolerance.dtype).eps * jnp.abs(found.value)
+        rough = (error > 4 * tolerance) & (status != Status.NO_MLE)
         status = jnp.where(rough, Status.IMPRECISE, status)
     params, eta = each(
         publish, family, problem.frame, each(Definition.params, family, found.eta), found.eta
@@ -90,7 +91,7 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
     minimize = functools.partial(
         newton.minimize, objective, gradient_size=size, tolerance=tolerance, max_iter=max_iter
     )
-    if definition.steep and (definition.minimal or definition.rounding):
+    if definition.steep and (definition.minimal or definition.summed):
         run, on_wall = minimize(start, free=free, active=active), jnp.zeros_like(active)
         point = run.point
     else:

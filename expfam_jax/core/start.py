@@ -61,7 +61,7 @@ def _examine(definition: Definition, layout: Layout, eta: Float[Array, " d"]) ->
     # that is short by every measure must move the mean as the Hessian says.
     lengths = _SHORT / len(eta) * jnp.linspace(1, 0.5, len(eta), dtype=eta.dtype)
     step = lengths / jnp.maximum(scale, _SHORT)
-    if definition.rounding:  # a sum has no kinks, but it can be finite on the domain's very edge
+    if definition.summed:  # a sum has no kinks, but it can be finite on the domain's very edge
         around = jax.vmap(lambda flat: definition.A(layout.unravel(flat)))
         smooth = jnp.isfinite(around(jnp.stack([eta - step, eta + step])))
     else:

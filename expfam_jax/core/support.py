@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from expfam_jax.numerics import definite
+from expfam_jax.numerics.linalg import add_entries
 
 __all__ = [
     "Support",
@@ -146,7 +147,7 @@ class Simplex:
 
     def contains(self, x: Array) -> Array:
         # Proportions have often been through float32, whatever their type is now.
-        return (x > 0) & (abs(x.sum() - 1) < 1e-5)
+        return (x > 0) & (abs(add_entries(x) - 1) < 1e-5)
 
     def __str__(self) -> str:
         return "positive parts that sum to 1"
@@ -162,7 +163,7 @@ class Counts:
         if x.shape != (self.parts,):
             raise ValueError(f"Each row must hold {self.parts} counts, but has shape {x.shape}.")
         whole = integers(0).contains(x)
-        return whole if self.total is None else whole & (x.sum() == self.total)
+        return whole if self.total is None else whole & (add_entries(x) == self.total)
 
     def __str__(self) -> str:
         return "counts" if self.total is None else f"counts that sum to {_number(self.total)}"
@@ -229,7 +230,7 @@ class Sphere:
     discrete = False
 
     def contains(self, x: Array) -> Array:
-        return abs((x * x).sum() - 1) < 2e-5
+        return abs(add_entries(x * x) - 1) < 2e-5
 
     def __str__(self) -> str:
         return "a vector of length 1"

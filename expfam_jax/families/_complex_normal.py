@@ -25,7 +25,7 @@ def _statistic(x: Float[Array, "2"]) -> tuple[Array, Array]:
         raise ValueError(
             "complex_normal() needs complex numbers, or their parts on a last axis of 2."
         )
-    return x, (x * x).sum()
+    return x, x[0] * x[0] + x[1] * x[1]
 
 
 @family_factory()

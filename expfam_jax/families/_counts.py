@@ -102,8 +102,12 @@ def negative_binomial(size: ArrayLike | None = None) -> Family:
 
 
 def _log_series_start(mean: Array) -> Array:
-    """The mean is (eᴸ − 1) / L for L = −log(1 − p); this is one step of that fixed point."""
-    return log1mexp(-jnp.log1p(2 * mean * jnp.log(mean)))
+    """The mean is (eᴸ − 1) / L for L = −log(1 − p). Two Newton steps on that leave one trial."""
+    level = jnp.log1p(2 * mean * jnp.log(mean))
+    for _ in range(2):
+        grown = mean * level
+        level -= (level - jnp.log1p(grown)) / (1 - mean / (1 + grown))
+    return log1mexp(-level)
 
 
 def _draw_log_series(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:

@@ -16,6 +16,7 @@ from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.core.measure import Density
 from expfam_jax.numerics import draws
+from expfam_jax.numerics.linalg import add_entries
 from expfam_jax.numerics.special.gamma import betaln, log_factorial
 from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
@@ -26,7 +27,7 @@ def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
 
 
 def _log_arrangements(x: Float[Array, " k"]) -> Float[Array, ""]:
-    return log_factorial(x.sum()) - log_factorial(x).sum()
+    return log_factorial(add_entries(x)) - add_entries(log_factorial(x))
 
 
 def _mean(
@@ -95,11 +96,11 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
     n: Any = 1 if trials is None else trials
 
     def statistic(x: Float[Array, " k"]) -> Float[Array, " k_less_1"]:
-        return x[:-1] / jnp.maximum(x.sum(), 1) if trials is None else x[:-1]
+        return x[:-1] / jnp.maximum(add_entries(x), 1) if trials is None else x[:-1]
 
     def log_density(eta: Array, x: Float[Array, " k"]) -> Array:
-        expected = x.sum() * jax.nn.softmax(_logits(eta))
-        return log_poisson(x, expected).sum() - log_poisson(x.sum(), x.sum())
+        expected = add_entries(x) * jax.nn.softmax(_logits(eta))
+        return log_poisson(x, expected).sum() - log_poisson(add_entries(x), add_entries(x))
 
     def entropy(eta: Array) -> Array:
         def of_count(p: Array, q: Array) -> Array:
@@ -121,7 +122,7 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
         lambda high: high.ravel()[-1] <= 0,
         statistic=statistic,
         event_ndim=1,
-        exposure=jnp.sum if trials is None else None,
+        exposure=add_entries if trials is None else None,
         log_base_measure=_log_arrangements,
         log_density=log_density,
         entropy=entropy,
@@ -143,15 +144,15 @@ def negative_multinomial(size: ArrayLike) -> Family:
         return r * jnp.exp(eta) / -jnp.expm1(jax.nn.logsumexp(eta))
 
     def log_base_measure(x: Float[Array, " k"]) -> Array:
-        total = x.sum()
+        total = add_entries(x)
         return _log_arrangements(x) - betaln(r, total + 1) - jnp.log(total + r)
 
     def log_density(eta: Float[Array, " k"], x: Float[Array, " k"]) -> Array:
         # A fit outside the domain must come out imprecise, and not as bad data.
         stop = jnp.maximum(-jnp.expm1(jax.nn.logsumexp(eta)), jnp.finfo(eta.dtype).eps)
-        trials = x.sum() + r
+        trials = add_entries(x) + r
         counts = log_poisson(x, trials * jnp.exp(eta)).sum() + log_poisson(r, trials * stop)
-        return counts - log_poisson(trials, trials) - jnp.log1p(x.sum() / r)
+        return counts - log_poisson(trials, trials) - jnp.log1p(add_entries(x) / r)
 
     def entropy(eta: Float[Array, " k"]) -> Array:
         def log_mass(m: Array, x: Array) -> Array:

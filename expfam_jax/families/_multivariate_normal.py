@@ -14,6 +14,7 @@ from expfam_jax.core.family import Family
 from expfam_jax.families._normal import HALF_LOG_2PI, normal
 from expfam_jax.numerics import definite
 from expfam_jax.numerics.definite import pack, unpack
+from expfam_jax.numerics.linalg import add_entries
 from expfam_jax.numerics.special.series import is_double
 
 _Pair = tuple[Float[Array, " k"], Float[Array, " packed"]]
@@ -37,7 +38,9 @@ def has_a_square(x: Float[Array, "*b"]) -> Bool[Array, ""]:
 
 def _log_partition(eta: _Pair) -> Float[Array, ""]:
     precision = to_precision(eta[1])
-    return ((eta[0] * definite.solve(precision, eta[0])).sum() - definite.log_det(precision)) / 2
+    return (
+        add_entries(eta[0] * definite.solve(precision, eta[0])) - definite.log_det(precision)
+    ) / 2
 
 
 def _params(eta: _Pair) -> Params:
@@ -145,7 +148,7 @@ def diagonal_normal() -> Family:
 
 
 def _isotropic_fit(t: tuple[Float[Array, " k"], Float[Array, ""]]) -> Params:
-    variance = (t[1] - (t[0] ** 2).sum()) / len(t[0])
+    variance = (t[1] - add_entries(t[0] ** 2)) / len(t[0])
     return {"mean": t[0], "variance": jnp.where(has_a_square(variance), variance, jnp.nan)}
 
 
@@ -155,7 +158,7 @@ def isotropic_normal() -> Family:
     T = (x, |x|²).
     """
     return _uncorrelated(
-        statistic=lambda x: (x, (x * x).sum()),
+        statistic=lambda x: (x, add_entries(x * x)),
         closed_form=_isotropic_fit,
         boundary=Boundary.constant_data(lambda t: {"mean": t[0], "variance": 0.0}),
         # A frame's scale differs between coordinates, which would take x out of the family.

@@ -13,6 +13,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics import draws
+from expfam_jax.numerics.linalg import add_entries
 from expfam_jax.numerics.refine import refine
 from expfam_jax.numerics.special.bessel import log_i0_sqrt, log_iv_sqrt
 
@@ -62,12 +63,12 @@ def _unit(x: Float[Array, " d"]) -> Float[Array, " d"]:
     """A length that is off by float32's rounding would swamp 1 − R at a high concentration."""
     if len(x) < 2:
         raise ValueError(f"A direction needs at least 2 coordinates, not {len(x)}.")
-    return x * (1 / jnp.sqrt((x * x).sum()))
+    return x * (1 / jnp.sqrt(add_entries(x * x)))
 
 
 def _polar(eta: Float[Array, " d"]) -> Params:
     """The uniform distribution gets the first axis for its direction."""
-    square, axis = (eta * eta).sum(), (jnp.arange(len(eta)) == 0).astype(eta.dtype)
+    square, axis = add_entries(eta * eta), (jnp.arange(len(eta)) == 0).astype(eta.dtype)
     length = jnp.sqrt(square)
     return {"direction": jnp.where(square == 0, axis, eta / length), "concentration": length}
 
@@ -77,8 +78,8 @@ def _closed_form(t: Float[Array, " d"]) -> Params:
     d = len(t)
     # Polar coordinates have no derivative at the origin, but do a rounding's rounding away.
     nudge = jnp.finfo(t.dtype).eps ** 2
-    t += jnp.where(((t * t).sum() < nudge**2 / 4) & (jnp.arange(d) == 0), nudge, 0)
-    square = (t * t).sum()
+    t += jnp.where((add_entries(t * t) < nudge**2 / 4) & (jnp.arange(d) == 0), nudge, 0)
+    square = add_entries(t * t)
     slope = jax.grad(lambda square: log_iv_sqrt(d / 2 - 1, square))
     start = (d - square) / jnp.where(square < 1, 1 - square, jnp.nan)  # within 7%
     return _polar(t * refine(lambda factor: 2 * factor * slope(factor**2 * square) - 1, start))
@@ -123,7 +124,7 @@ def von_mises_fisher() -> Family:
     The density is with respect to area on the sphere, and η = concentration · direction.
     """
     return Family(
-        log_partition=lambda eta: log_iv_sqrt(len(eta) / 2 - 1, (eta * eta).sum()),
+        log_partition=lambda eta: log_iv_sqrt(len(eta) / 2 - 1, add_entries(eta * eta)),
         statistic=_unit,
         event_ndim=1,
         log_base_measure=lambda x: (

@@ -23,6 +23,7 @@ Vector = Any  # Float[Array, "d fits"], or a list of its rows
 Matrix = Any  # Float[Array, "d d fits"], or a list of lists of its entries
 
 _LISTED = 4
+_UNROLLED = 8
 _SWEPT = 24  # past this many rows, LAPACK wins
 
 entrywise = jax.tree.map
@@ -41,6 +42,11 @@ def stack(parts: Vector | Matrix) -> Float[Array, "d *rest"]:
 
 def total(terms: Vector) -> Float[Array, " fits"]:
     return sum(terms[1:], terms[0]) if len(terms) <= _SWEPT else terms.sum(0)
+
+
+def add_entries(x: Float[Array, "*event"]) -> Float[Array, ""]:
+    """`x.sum()` for one member of a `vmap`, under which a short axis is reduced slowly."""
+    return total(list(x.ravel())) if 0 < x.size <= _UNROLLED else x.sum()
 
 
 def every(truths: Vector) -> Bool[Array, " fits"]:

@@ -109,7 +109,7 @@ def _judge(
     before: _Totals,
     active: Array,
 ) -> tuple[_Totals, Bool[Array, "2"], Bool[Array, "2"], _Sides]:
-    """The panels' own totals, whether each is resolved or ends in an overflow, and its growth."""
+    """The panels' own totals, whether each is resolved, whether it is no use, and its growth."""
     (rule, length, y, parts, g, f), info = panel, jnp.finfo(integrand.dtype)
     # The true error is about the square of this where g is smooth, and this at a kink or a jump.
     tolerance, cutoff = 1e-10 if is_double(g) else 1e-5, negligible(info.dtype)
@@ -149,7 +149,9 @@ def _judge(
         near_zero = jnp.abs(y[:, 0] + y[:, -1]) < length + 2 * _TERMWISE
         resolved = jnp.where(length == NODES, ~cliff, resolved & (empty | ~near_zero))
         growth = jnp.where((length == NODES) & ~empty, 1.25, growth)
-    return _Totals(mass, spreads, noise + jnp.where(resolved, 0, error)), resolved, cliff, growth
+    # A panel that cannot be cut further is taken as it is, unless that would show.
+    lost = cliff | ~resolved & (error > 100 * tolerance * whole + 4 * noise)
+    return _Totals(mass, spreads, noise), resolved, lost, growth
 
 
 def march(integrand: Integrand, record: bool = False) -> Integral:
@@ -181,7 +183,7 @@ def march(integrand: Integrand, record: bool = False) -> Integral:
         density = jnp.where(g - level > jnp.log(info.tiny), jnp.exp(g - level), 0)
         panel = _Panel(rule, length, y, parts, g - level, density)
         before = jax.tree.map(lambda total: total * jnp.exp(state.level - level), state.totals)
-        found, resolved, cliff, growth = judge(*lax.stop_gradient((panel, before)), active)
+        found, resolved, lost, growth = judge(*lax.stop_gradient((panel, before)), active)
         span = lax.stop_gradient(length)
         accept = active & (resolved | (span <= jnp.maximum(2 * least, NODES * integrand.discrete)))
         stride = jnp.where(accept, jnp.maximum(span, state.stride) * growth, span / 3)
@@ -192,9 +194,7 @@ def march(integrand: Integrand, record: bool = False) -> Integral:
         if panels is not None:
             row = position, span, jnp.where(accept, jnp.log(found.mass) + level, -jnp.inf)
             panels = Panels(*(a.at[state.step].set(b) for a, b in zip(panels, row, strict=True)))
-        found = found._replace(
-            mass=panel.over(rule.weights, density) + jnp.where(cliff, jnp.nan, 0)
-        )
+        found = found._replace(mass=panel.over(rule.weights, density) + jnp.where(lost, jnp.nan, 0))
         totals = jax.tree.map(lambda a, b: a + jnp.where(accept, b, 0).sum(-1), before, found)
         arrived = span >= SIDES * (extent.reach - position) + integrand.discrete
         active &= ~(accept & arrived) & jnp.isfinite(totals.mass)

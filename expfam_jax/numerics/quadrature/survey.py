@@ -1,8 +1,10 @@
 """Finding the mass. A peak of exp(g) may be narrow, but g slopes towards it from far away."""
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -17,6 +19,7 @@ _CELLS = 32
 _MAX_ZOOMS = 40
 _CLOSE_RUNGS, _FAR_RUNGS = 48, 16
 _RUNG = math.log(2) / 2  # a second peak of a polynomial cannot hide between rungs so close
+_SHORT = 40  # widths
 _FIRST_DROP = 16  # one panel resolves about this fall in g
 
 
@@ -101,15 +104,18 @@ def _will_turn(integrand: Integrand, parts: Parts, g: Float[Array, "2 rungs"]) -
     return (ratio[:, 1] > 1.15 * ratio[:, 0]) & (ratio[:, 0] > 0) & (up[:, 1] > 1e3)
 
 
-def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
+def _climb_ladder(integrand: Integrand, bulk: Bulk) -> Extent:
     """Look outward along a ladder for mass, or for a rise in g that could lead to some."""
     info, limits = jnp.finfo(integrand.dtype), integrand.limits[:, None]
     far = info.max / 4 if integrand.chart.is_identity else 1 / info.eps
     close = _RUNG * (_CLOSE_RUNGS - 1)
     last = jnp.maximum(math.log(far) - jnp.log(bulk.width), close + 1)
     leaps = (last / close) ** (jnp.arange(1, _FAR_RUNGS + 1, dtype=info.dtype) / _FAR_RUNGS)
-    logs = jnp.concatenate([_RUNG * jnp.arange(-1, _CLOSE_RUNGS, dtype=info.dtype), close * leaps])
-    distance = jnp.minimum(jnp.exp(logs + jnp.log(bulk.width)), far).at[0].set(0)
+    near = _RUNG * np.arange(_CLOSE_RUNGS)
+    logs = jnp.concatenate([jnp.asarray(near, info.dtype), close * leaps])
+    beyond_near = jnp.exp(close * leaps + jnp.log(bulk.width))
+    steps = jnp.asarray([0, *np.exp(near)], info.dtype)
+    distance = jnp.minimum(jnp.concatenate([bulk.width * steps, beyond_near]), far)
     y = jnp.clip(bulk.centre + SIDES[:, None] * distance, *limits)
     y = y.round() if integrand.discrete else y
     parts = integrand.evaluator()(y)
@@ -119,7 +125,7 @@ def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
 
     before, g, y, distance = g[:, :-1], g[:, 1:], y[:, 1:], distance[1:]
     rises = g > before + 16 * (rounding[:, 1:] + rounding[:, :-1])
-    counts = rises | (g + logs[1:] > -negligible(info.dtype)) & (y != limits)
+    counts = rises | (g + logs > -negligible(info.dtype)) & (y != limits)
     index = jnp.arange(len(distance), dtype=info.dtype)
     beyond = jnp.where(counts, index + 1, 0).max(1).astype(int)
     pick = jnp.arange(2), jnp.minimum(beyond, len(distance) - 1)
@@ -128,3 +134,15 @@ def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
     bounded &= ~(jnp.isnan(g[pick]) & (before[pick] > negligible(info.dtype)))
     stride = jnp.where(g > -_FIRST_DROP, distance, bulk.width).max(1)
     return Extent(y[pick], jnp.minimum(stride, 256 * bulk.width), bounded & ~overtaken)
+
+
+def find_extent(integrand: Integrand, bulk: Bulk) -> Extent:
+    """A range of few widths is simply covered, which costs less than looking."""
+    low, high = limits = integrand.limits
+    short = high - low <= _SHORT * bulk.width
+    whole = Extent(limits, jnp.full(2, _SHORT * bulk.width), jnp.full(2, True))
+
+    def look() -> Extent:
+        return jax.tree.map(partial(jnp.where, short), whole, _climb_ladder(integrand, bulk))
+
+    return lax.cond(anywhere(~short), look, lambda: whole)
