@@ -31,8 +31,9 @@ class Status(enum.IntEnum):
 _ADVICE = {
     Status.CONVERGED: "The estimate is at the maximum.",
     Status.NO_MLE: (
-        "The likelihood has no maximum, as when all rows are equal or an outcome never occurs. "
-        "The numbers are limits. Add data, or pass prior=."
+        "The likelihood has no maximum, as when all rows are equal, an outcome never occurs, or "
+        "a simpler family at this one's edge fits best. The numbers are limits. Add data, fit "
+        "that family, or pass prior=."
     ),
     Status.NOT_IDENTIFIED: "The design is not of full rank. Drop the columns that got NaN.",
     Status.DEGENERATE: "Every restart drove the likelihood to +inf. Pass prior=, or lower k.",

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from expfam_jax.core import support
+from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.numerics.special.gamma import gammaln, log_factorial, polygamma
@@ -35,4 +36,8 @@ def conway_maxwell_poisson() -> Family:
         domain=lambda eta: eta[1] <= 0,
         start=_start,
         minimal=True,
+        boundary=Boundary(
+            lambda t, low, high: (t[0] == 0) & (high <= 0),
+            lambda *_: {"rate": 0.0, "dispersion": jnp.nan},
+        ),
     )

@@ -227,6 +227,11 @@ class FitResult:
         """One row per fit, in a frame of `library`: by default the one that came in, or pandas."""
         return tables.to_frame(self._table(), library or self._labels.library)
 
+    @property
+    def _title(self) -> str:
+        """The family as it was given. After a profile, `family` holds an estimate as well."""
+        return repr(self.family) if self._fit.errors is None else f"{self.family.name}()"
+
     def _table(self) -> dict[str, np.ndarray]:
         batch = self.status.shape
         estimates, errors = (tables.entries(part, batch) for part in (self.params, self.stderr))
@@ -250,7 +255,7 @@ class FitResult:
         for heading, part in columns.items():
             values = tables.entries(part, ())
             table[heading] = np.concatenate([values[name] for name in estimates])
-        title = f"{self.family!r}: {Status(int(self.status)).name}, n = {self.n:g}"
+        title = f"{self._title}: {Status(int(self.status)).name}, n = {self.n:g}"
         fit = f"log-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}, BIC {self.bic:.6g}"
         return tables.report(title, table, [fit, *tables.advice(self.status)])
 
@@ -261,8 +266,8 @@ class FitResult:
             return f"FitResult({self.family.name})"
         if self.status.ndim:
             counts = tables.status_counts(self.status)
-            return f"FitResult({self.family!r}, batch={self.status.shape}, {counts})"
+            return f"FitResult({self._title}, batch={self.status.shape}, {counts})"
         shown = list(tables.entries(self.params, ()).items())
         values = ", ".join(f"{name}={value[0]:.6g}" for name, value in shown[:8])
         status = Status(int(self.status)).name
-        return f"FitResult({self.family!r}, {status}, {values}{', ...' * (len(shown) > 8)})"
+        return f"FitResult({self._title}, {status}, {values}{', ...' * (len(shown) > 8)})"
