@@ -147,7 +147,9 @@ class Simplex:
 
     def contains(self, x: Array) -> Array:
         # Proportions have often been through float32, whatever their type is now.
-        return (x > 0) & (abs(add_entries(x) - 1) < 1e-5)
+        return (
+            abs(add_entries(x / (x > 0)) - 1) < 1e-5
+        )  # a part that is not positive spoils it
 
     def __str__(self) -> str:
         return "positive parts that sum to 1"
@@ -163,7 +165,7 @@ class Counts:
         if x.shape != (self.parts,):
             raise ValueError(f"Each row must hold {self.parts} counts, but has shape {x.shape}.")
         whole = integers(0).contains(x)
-        return whole if self.total is None else whole & (add_entries(x) == self.total)
+        return whole if self.total is None else whole.all() & (add_entries(x) == self.total)
 
     def __str__(self) -> str:
         return "counts" if self.total is None else f"counts that sum to {_number(self.total)}"
