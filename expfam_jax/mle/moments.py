@@ -206,6 +206,8 @@ def _of_rows(
     present: Bool[Array, " n"] | None,
 ) -> Moments:
     x, weights = kept_rows(omit, rows, present)
+    if 1 < x[:1].size <= _BY_COLUMN:  # one strided pass, after which each column is contiguous
+        x = jnp.moveaxis(lax.optimization_barrier(jnp.moveaxis(x, 0, -1)), -1, 0)
     count, share, valid = jnp.asarray(len(x), x.dtype), None, jnp.asarray(True)
     if weights is not None:
         (count, share), valid = _shares(weights), weights.min() >= 0
