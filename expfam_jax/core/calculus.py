@@ -107,7 +107,11 @@ def entropy(definition: Definition, event: tuple[int, ...], point: PyTree) -> Fl
     log_h = definition.constant_log_h(jnp.ones(event, stretch.dtype))
     if log_h is not None:
         value, means = jax.value_and_grad(definition.A)(eta)
-        return value - inner(eta, means) - log_h + stretch
+        size = jnp.abs(value) + inner(*jax.tree.map(jnp.abs, (eta, means)))
+        found = measure.unless_rough(
+            value - inner(eta, means) - log_h, jnp.finfo(size.dtype).eps * size
+        )
+        return found + stretch
     if event and not measure.is_measurable(definition):
         raise TypeError("A family of vectors whose base measure varies needs an entropy=.")
     measure.require_measurable(definition.support, "With a base measure that varies, entropy")
@@ -117,7 +121,12 @@ def entropy(definition: Definition, event: tuple[int, ...], point: PyTree) -> Fl
         log = density.log(x)
         return jnp.where(log == -jnp.inf, 0, log_total - log)
 
-    return density.mean(surprise) + stretch
+    return (
+        measure.unless_rough(
+            density.mean(surprise), jnp.finfo(stretch.dtype).eps * jnp.abs(log_total)
+        )
+        + stretch
+    )
 
 
 def sample(

@@ -370,7 +370,7 @@ def require_a_start(status: np.ndarray, n_iter: np.ndarray) -> None:
         raise ValueError(
             "No point was found at which log_partition is finite and strictly convex. Check its "
             "signs, and give the Family a start= inside its domain. On a curve, η(init) must be "
-            "in the domain, and must change with every entry of θ."
+            "in the domain, and θ must be identified there."
         )
 
 

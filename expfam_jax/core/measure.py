@@ -19,8 +19,14 @@ from expfam_jax.numerics.quadrature.integrand import Integrand
 from expfam_jax.numerics.quadrature.march import Integral, integrate
 
 WORK = 256  # about how many numbers the quadrature holds for one integral
-HOPELESS = 0.1  # a logarithm with more rounding than this is not reported
+_HOPELESS = 0.1  # an A with more rounding than this is no guide to a search
 _LISTED = 256  # a range of so few integers is summed without a search
+
+
+def unless_rough(value: Float[Array, ""], rounding: Float[Array, ""]) -> Float[Array, ""]:
+    """A logarithm, or NaN if rounding may have left it under a third of its dtype's digits."""
+    allowed = jnp.finfo(value.dtype).eps ** (1 / 3) * jnp.maximum(1, jnp.abs(value))
+    return value + jnp.where(rounding <= allowed, 0, jnp.nan)
 
 
 def _whole(support: Support) -> Support:
@@ -159,13 +165,14 @@ class Density(NamedTuple):
         example = jax.ShapeDtypeStruct(() if points is None else points.shape[1:], self.dtype)
         zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, example))
 
-        def tilted(tilt: PyTree) -> Array:
+        def tilted(tilt: PyTree) -> tuple[Array, Array]:
             def terms(x: Array) -> PyTree:
                 return self.terms(x), function(x)
 
-            return self._replace(coefficients=(self.coefficients, tilt), terms=terms).total().log
+            return self._replace(coefficients=(self.coefficients, tilt), terms=terms).total()[:2]
 
-        log, means = jax.value_and_grad(tilted)(zeros)
+        both, means = jax.value_and_grad(tilted, has_aux=True)(zeros)
+        log = unless_rough(*both)
         return log, jax.tree.map(lambda mean: mean + 0 * log, means)
 
     def draw(self, key: PRNGKeyArray, shape: tuple[int, ...]) -> Float[Array, "..."]:
@@ -196,7 +203,7 @@ class LogPartition:
         found = Density(
             self.support, eta, lambda x: cast(self.statistic(x), x), base, dtype
         ).total()
-        return found.log + jnp.where(found.error < HOPELESS, 0, jnp.nan)
+        return found.log + jnp.where(found.error < _HOPELESS, 0, jnp.nan)
 
     def fields(self) -> dict[str, Any]:
         """The arguments of `Family` that make this its A."""

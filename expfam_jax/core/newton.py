@@ -54,6 +54,7 @@ class Outcome(NamedTuple):
     n_iter: Int[Array, " fits"]
     converged: Bool[Array, " fits"]
     undecided: Bool[Array, " fits"]  # it ended short of the minimum, and rounding is not to blame
+    stalled: Bool[Array, " fits"]  # its decrement is far above the rounding that a formula can know
     runaway: Bool[Array, " fits"]  # the function flattens out, step after step
     bounded: Bool[Array, " fits"]  # and its value has a limit
     blocked: Vector  # the suspects that a very short step took across 0 and out of the domain
@@ -63,7 +64,7 @@ class Outcome(NamedTuple):
         no, zero = jnp.zeros(like.shape, bool), jnp.zeros_like(like)
         none = entrywise(lambda entry: jnp.zeros(entry.shape, bool), point)
         vectors = point, point, columns(lambda unit: unit, point), point
-        return cls(point, zero, *vectors, zero, zero.astype(jnp.int32), no, no, no, no, none)
+        return cls(point, zero, *vectors, zero, zero.astype(jnp.int32), no, no, no, no, no, none)
 
 
 class _Iterate(NamedTuple):
@@ -210,6 +211,7 @@ def minimize(
     convex: bool = True,
     suspects: Vector | None = None,
     n_iter: Int[ArrayLike, " #fits"] = 0,
+    ceiling: Float[Array, " fits"] | None = None,
 ) -> Outcome:
     """Minimise over the `free` coordinates of each `active` fit, to a decrement of `tolerance`.
 
@@ -218,7 +220,8 @@ def minimize(
     once and no fit waits for another's line search.
 
     A function that is not `convex` must give a positive definite matrix in the Hessian's place.
-    `suspects` and `n_iter`, the trials made so far, serve `walls.minimize`.
+    The rest serves `walls.minimize`: `n_iter` trials are spent already, and a start whose value is
+    above `ceiling` counts as outside the domain.
     """
     objective = jax.jit(objective)  # so that the probe does not trace it again
     # Where rounding allows, go on to this share of the tolerance; in float32, to the rounding.
@@ -229,6 +232,8 @@ def minimize(
         share = jnp.minimum(state.radius / old.decrement, 1)
         point = _along(old.point, old.step, share)
         new = _iterate(point, objective(point), free, gradient_size)
+        if ceiling is not None:
+            new = new._replace(decrement=jnp.where(new.at.value > ceiling, jnp.inf, new.decrement))
         accept, ratio = _judge(old, new, share, free, convex)
         moved = accept & ~first & state.active
         length = share * old.decrement
@@ -305,6 +310,7 @@ def minimize(
         n_iter=state.n_iter,
         converged=converged,
         undecided=~converged & resolved & (cut_off | (last.decrement > 1)),
+        stalled=last.decrement > jnp.maximum(state.tolerance, 1e6 * last.noise),
         runaway=~converged
         & (state.longest_fading >= _STREAK)
         & (~cut_off | (state.n_iter >= _LONG_RUN)),

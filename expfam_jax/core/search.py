@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PyTree
 
 from expfam_jax.core import curves, newton, walls
+from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, Layout, each, expand, to_vectors
 from expfam_jax.core.gradients import nan_unless, select
 from expfam_jax.core.problem import Problem, Solution, publish
@@ -50,14 +51,18 @@ def _begin(problem: Problem, layout: Layout) -> tuple[Vector, Any, Vector, Vecto
         free = entrywise(lambda entry: jnp.ones(entry.shape, bool), start)
         return start, True, free, entrywise(jnp.ones_like, start)
 
-    def search(definition: Definition, target: PyTree) -> tuple[PyTree, ...]:
+    def search(
+        definition: Definition, target: PyTree, frame: Frame, *ends: Array
+    ) -> tuple[PyTree, ...]:
         anchor = find_anchor(definition, layout, problem.mass.dtype)
-        start = choose_start(definition, anchor, target)
+        start = choose_start(definition, anchor, target, *map(frame.local, ends))
         # If the Hessian fails at such a start, rounding is to blame and not the start.
         trusted = anchor.found | (definition.start is not None)
         return trusted, start, layout.unravel(anchor.free), layout.unravel(anchor.scale)
 
-    trusted, *vectors = each(search, family, problem.target)
+    trusted, *vectors = each(
+        search, family, problem.target, problem.frame, problem.low, problem.high
+    )
     start, free, unit = map(to_vectors, vectors)
     return start, trusted, free, unit
 
@@ -104,6 +109,8 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
             lambda p, s, held: jnp.where(held, 0, p + s), run.point, run.step, run.blocked
         )
         point = entrywise(lambda a, b: jnp.where(on_wall, a, b), limit, run.point)
+    if definition.summed:  # it may crawl along a narrow valley, with no fault of rounding
+        run = run._replace(undecided=run.undecided | run.stalled)
     status = jnp.where(on_wall, Status.NO_MLE, status_of(run))
     local, eta = layout.from_vectors(run.point), layout.from_vectors(point)
     value, n_iter, drift = run.value, run.n_iter, jax.tree.map(jnp.zeros_like, local)
@@ -147,7 +154,7 @@ def on_curve(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayL
         no_mle |= on_edge & started & ~run.converged & (run.n_iter < max_iter)
     status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status_of(run), Status.MAX_ITER))
     local, free = curve.layout.from_vectors(run.point), curve.layout.from_vectors(free)
-    value = jnp.where(started & (settled | ~no_mle), run.value, jnp.nan)
-    local, theta = (nan_unless(started & ~no_mle, local),) * 2
+    local, value = nan_unless(started & (settled | ~no_mle), (local, run.value))
+    theta = nan_unless(~no_mle, local)
     found = Solution(status, run.n_iter * started, local, local, free, value, {}, theta)
     return _finish(problem, found._replace(drift=jax.tree.map(jnp.zeros_like, local)), tolerance)

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
 from expfam_jax.core.definition import Definition, Layout, all_finite, inner, is_square, ravel
-from expfam_jax.core.gradients import select
+from expfam_jax.numerics import definite
 from expfam_jax.numerics.linalg import independent_rows
 
 # Whole numbers, since the stock gammaln is infinite at the negative ones but finite between them.
@@ -93,8 +93,36 @@ def declared_start(definition: Definition, target: PyTree) -> PyTree:
     return jax.tree.map(lambda s, t: jnp.asarray(s, t.dtype), start, target)
 
 
-def choose_start(definition: Definition, anchor: Anchor, target: PyTree) -> PyTree:
-    """The start for one fit: the family's own if it is in the domain, else the better of two."""
+def _over_the_data(definition: Definition, layout: Layout, low: Array, high: Array) -> PyTree:
+    """The η whose log-density is most like a plain hump over the range of a scalar sample.
+
+    From a fixed point, the way to data far off can lead along the edge of the domain.
+    """
+    u = jnp.asarray(np.cos(np.linspace(0, np.pi, 4 * layout.size + 8)), low.dtype)
+    x = jnp.clip((low + high) / 2 + (high - low) / 2 * u, low, high)
+    x = x.round() if definition.support and definition.support.discrete else x
+    t = jax.vmap(lambda x: ravel(definition.T(x)))(x)
+    t -= t.mean(0)
+    # Every even power of cosh falls away, so that a polynomial of any degree starts inside.
+    wanted = -0.3 * jnp.cosh(3 * u) - jax.vmap(definition.log_h)(x)
+    unit = jnp.abs(t).max(0)
+    return layout.unravel(
+        _least_squares(t / jnp.where(unit > 0, unit, 1), wanted - wanted.mean())
+        / jnp.where(unit > 0, unit, 1)
+    )
+
+
+def _least_squares(columns: Float[Array, "n d"], y: Float[Array, " n"]) -> Float[Array, " d"]:
+    """With a trace of a ridge, for the statistics that the range does not tell apart."""
+    gram = columns.T @ columns
+    ridge = 64 * jnp.finfo(y.dtype).eps * jnp.eye(len(gram), dtype=y.dtype)
+    return definite.solve(gram + ridge, columns.T @ y)
+
+
+def choose_start(
+    definition: Definition, anchor: Anchor, target: PyTree, low: Array, high: Array
+) -> PyTree:
+    """The start for one fit: the family's own if it is in the domain, else the best of a few."""
     layout = Layout.of(target)
     plain, mean = layout.unravel(anchor.eta), layout.unravel(anchor.mean)
 
@@ -110,7 +138,11 @@ def choose_start(definition: Definition, anchor: Anchor, target: PyTree) -> PyTr
         return jnp.where(jnp.isfinite(value), value, jnp.inf)
 
     candidates = [plain, jax.tree.map(adapted, plain, mean, target)]
-    candidates += [declared_start(definition, target)] if definition.start else []
-    values = jax.vmap(objective)(jax.tree.map(lambda *each: jnp.stack(each), *candidates))
-    start = select(anchor.found & (values[0] <= values[1]), *candidates[:2])
-    return select(values[2] < jnp.inf, candidates[2], start) if definition.start else start
+    if definition.summed and not definition.event_ndim:
+        candidates.append(_over_the_data(definition, layout, low, high))
+    own = [declared_start(definition, target)] if definition.start else []
+    stacked = jax.tree.map(lambda *each: jnp.stack(each), *candidates, *own)
+    values = jax.vmap(objective)(stacked)
+    best = jnp.where(anchor.found, values.argmin(), 1 + values[1:].argmin())
+    best = jnp.where(bool(own) & (values[-1] < jnp.inf), len(values) - 1, best)
+    return jax.tree.map(lambda leaf: leaf[best], stacked)

@@ -147,9 +147,7 @@ class Simplex:
 
     def contains(self, x: Array) -> Array:
         # Proportions have often been through float32, whatever their type is now.
-        return (
-            abs(add_entries(x / (x > 0)) - 1) < 1e-5
-        )  # a part that is not positive spoils it
+        return abs(add_entries(x / (x > 0)) - 1) < 1e-5  # a part that is not positive spoils it
 
     def __str__(self) -> str:
         return "positive parts that sum to 1"

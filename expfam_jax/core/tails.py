@@ -38,8 +38,7 @@ def _by_quadrature(definition: Definition, eta: PyTree, x: _Number) -> tuple[_Nu
     log, error, _ = density.total(jnp.where(upper, after, low), jnp.where(upper, high, x))
     if atom:
         log = jnp.where(upper, log, jnp.logaddexp(log, density.log_atom()))
-    near = log - log_total
-    near += jnp.where(error < measure.HOPELESS * jnp.maximum(1, -0.01 * near), 0, jnp.nan)
+    near = measure.unless_rough(log - log_total, error)
     near = jnp.where(near > 0, 0, near)
     if atom:  # on it, the lower tail is known without any sum
         alone = (x == low) & (density.log_atom() < log_total - 0.7)

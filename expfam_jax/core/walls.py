@@ -18,6 +18,7 @@ from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Vector, entrywise
 
 _MAX_ROUNDS = 48
+_RISE = 1e-3  # in the objective: what a move towards a wall may overshoot by
 _CLOSER = 2.0**-6
 
 
@@ -73,6 +74,7 @@ def minimize(
             suspects=but(state.suspects, held),
             active=state.active,
             n_iter=before.n_iter,
+            ceiling=jnp.where(state.number == 0, jnp.inf, before.value + _RISE),
         )
         point, hit = found.point, found.blocked
         blocked, holding = _some(hit), _some(held)
@@ -109,9 +111,16 @@ def minimize(
             on_wall=on_wall,
             outcome=found,
         )
-        # A move towards one wall can leave the domain elsewhere. Then a shorter one is tried.
+        # A move towards a wall can climb, or leave the domain elsewhere. Then it is shortened.
         keep = state.active & (jnp.isfinite(found.decrement) | (state.number == 0))
-        retry = state._replace(share=state.share / 2, active=state.active & (state.share > 0.01))
+        # In the end the wall is taken to be none, and the plain iteration goes on.
+        futile = state.share < 0.1
+        retry = state._replace(
+            share=jnp.where(futile, 0, state.share / 2),
+            active=state.active & (state.share > 0),
+            held=entrywise(lambda h: h & ~futile, held),
+            suspects=entrywise(lambda s, h: s & ~(h & futile), state.suspects, held),
+        )
         chosen = entrywise(lambda a, b: jnp.where(keep, a, b), after[1:], retry[1:])
         return _Round(state.number + 1, *chosen)
 

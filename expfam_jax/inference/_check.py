@@ -178,6 +178,15 @@ def _by_quadrature(subject: _Subject, points: list[_Point]) -> Iterator[tuple[st
             yield "mean", _wrong_mean(point, mean, "the density gives")
 
 
+def _wrong_spread(point: _Point, t: Float[np.ndarray, "draws d"]) -> str | None:
+    squares, variance = (t - point.mean) ** 2, point.scale**2
+    allowed = np.maximum(_SURPRISE * squares.std(0) / np.sqrt(len(t)), variance / 2)
+    if (abs(squares.mean(0) - variance) <= allowed + 1e-20 * point.mean**2).all():
+        return None
+    found = f"at {point} they are {_show(variance)}, but the sampler's draws give"
+    return f"∇²A does not hold the variances of T: {found} {_show(squares.mean(0))}."
+
+
 def _by_simulation(
     subject: _Subject, points: list[_Point], rng: np.random.Generator, with_total: bool
 ) -> Iterator[tuple[str, str]]:
@@ -199,6 +208,8 @@ def _by_simulation(
         error = np.maximum(t.std(0), point.scale) / np.sqrt(_DRAWS)
         if not (abs(t.mean(0) - point.mean) <= _SURPRISE * error + 1e-12 * abs(point.mean)).all():
             yield "draws", _wrong_mean(point, t.mean(0), "the sampler's draws give")
+        elif (off := _wrong_spread(point, t)) is not None:
+            yield "draws", off
         elif with_total and subject.definition.support is not None:
             at = functools.partial(density, point.eta)
             log, error = log_total(at, x, subject.definition.support, rng)

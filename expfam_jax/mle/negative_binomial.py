@@ -117,12 +117,10 @@ def _fit_block(
     family, local = negative_binomial(near_size), -jnp.log1p(near_size / near_mean)
     densities = jax.vmap(lambda f, eta, x: f.definition.log_density(eta, x))(family, local, x)
     log_likelihood = jnp.where(mean > 0, count * (share * densities).sum(1), 0)
-    # `cov` and `estimate` are of η, whose variance has a share from the size too.
-    inflation = jnp.where(exists, 1 + (errors["size"] / size / (errors["mean"] / mean)) ** 2, 1)
     params = OrderedDict(mean=mean, size=size)
     speaks = valid & (status != Status.IMPRECISE)
     params, errors, eta, local, log_likelihood = nan_unless(
-        speaks, (params, errors, jnp.where(exists, local, -jnp.inf), local, log_likelihood)
+        speaks, (params, errors, jnp.where(mean > 0, local, -jnp.inf), local, log_likelihood)
     )
     zero, free = jnp.zeros_like(count), jnp.ones_like(valid)
     fitted = Fitted(
@@ -132,7 +130,7 @@ def _fit_block(
         eta=eta,
         log_likelihood=log_likelihood,
         n=count,
-        mass=count / inflation,
+        mass=count,
         frame=Frame(zero, zero + 1),
         local=local,
         drift=jnp.where(mean > 0, 0, zero - 1),

@@ -48,7 +48,7 @@ def test_far_tails_by_summation():
 
 @pytest.mark.parametrize("family", [GAMMA, F.gamma()], ids=["quadrature", "closed"])
 def test_quantiles_invert_the_tails(family):
-    shape = np.array([[0.02], [1], [40], [1e7]])  # at the last, the closed form needs mending
+    shape = np.array([[0.02], [1], [40], [1e7]])
     q = np.array([1e-200, 1e-6, 0.3, 0.5, 0.9, 1 - 1e-12])
     found = family.quantile((shape - 1, -2.0), q)
     exact = stats.gamma.ppf(q, shape, scale=0.5)
@@ -70,6 +70,7 @@ def test_edges():
     assert_close(beta.cdf(eta, [-np.inf, -1, 0, 1, 2, np.inf, np.nan]), [0, 0, 0, 1, 1, 1, np.nan])
     q = [0, 1e-300, 1 - 1e-12, 1, -0.1, 1.1, np.nan]
     assert_close(beta.quantile(eta, q), [0, 0, 1, 1, np.nan, np.nan, np.nan])
+    assert_close(F.von_mises().cdf((0.0, 0.0), 1e-8 - np.pi), 1e-8 / (2 * np.pi), 1e-6)
     assert np.isnan(beta.cdf((-2.0, 0.0), [0.5, 2.0])).all()
 
 
@@ -99,6 +100,26 @@ def test_the_slope_of_the_cdf_is_the_density_and_no_nan_leaks():
 def test_entropy_keeps_its_digits_at_a_large_rate():
     expected = np.log(2 * np.pi * np.e * 1e10) / 2 - 1 / 12e10
     assert_close(F.poisson().entropy(np.log(1e10)), expected, 1e-10)
+
+
+def test_large_parameters_in_float32_are_right_or_nan():
+    large = jnp.array([1e5, 1e6])
+    assert_close(F.beta().cdf((large, large), 0.5), 0.5, 1e-4)
+    assert_close(F.gamma().cdf((large - 1, -1.0), large), stats.gamma.cdf(large, large), 1e-4)
+    assert_close(F.poisson().entropy(jnp.log(1e8)), np.log(2 * np.pi * np.e * 1e8) / 2, 1e-3)
+    assert np.isnan(F.gamma().entropy((large, -1.0))).all()
+
+
+def test_quadrature_mends_a_closed_form_that_cancels():
+    family, x = F.inverse_gaussian(), np.array([0.5, 3e3, 1e6])
+    found = family.log_sf(family.natural(mean=1.0, shape=1e-3), x)
+    with mpmath.workdps(400):
+        roots = [(mpmath.sqrt(mpmath.mpf(1e-3) / at), at) for at in x]
+        tails = [
+            mpmath.ncdf(r * (1 - at)) - mpmath.exp(2e-3) * mpmath.ncdf(-r * (1 + at))
+            for r, at in roots
+        ]
+        assert_close(found, [float(mpmath.log(tail)) for tail in tails])
 
 
 def test_what_needs_a_support_says_so():

@@ -77,8 +77,11 @@ def test_summaries_dicts_and_gradients(rng):
 def test_failures_are_named():
     with pytest.warns(ef.FitWarning, match="NO_MLE"):
         assert np.isnan(ef.fit(BY_SD, [0.7] * 5).eta).all()
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        never = ef.fit(ef.curved(F.bernoulli(), jax.scipy.special.logit, 0.5), [0, 0, 0])
+    assert_close(never.log_likelihood, 0, atol=1e-9)
     assert ef.fit(PARABOLA, [0.7] * 5).converged  # the curve keeps away from the spike
-    with pytest.raises(ValueError, match="every entry of θ"):
+    with pytest.raises(ValueError, match="θ must be identified"):
         ef.fit(ef.curved(F.poisson(), jnp.sum, [0, 0]), [1, 2])
     with pytest.raises(ValueError, match=r"natural must return \(a number, a number\)"):
         ef.curved(F.normal(), lambda t: t, 1.0).mean(1.0)

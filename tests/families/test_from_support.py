@@ -154,6 +154,13 @@ def test_a_density_of_maximum_entropy_has_the_given_moments():
     assert_close([(density * x**k).sum() / density.sum() for k in range(1, 5)], list(moments))
 
 
+def test_quartics_fit_ordinary_samples_wherever_they_lie(rng):
+    two = rng.normal(np.repeat([-2, 2], 100))
+    x = np.array([rng.uniform(size=200), two + 20, two * 1e-6, rng.normal(3, 1, 200)])
+    result = ef.fit(QUARTIC, x)
+    assert_close(QUARTIC.mean(result.eta), tuple((x**k).mean(1) for k in range(1, 5)), 1e-6)
+
+
 def test_polynomials_on_five_points_are_the_multinomial(rng):
     powers = np.arange(1, 5)
     family = from_support(lambda x: x ** jnp.asarray(powers, x.dtype), S.points(range(5)))

@@ -52,6 +52,13 @@ def test_a_half_line_has_the_exponential_as_its_limit(rng):
     assert_close(fitted.family.mean(fitted.eta), (mean[exists], (x * x).mean(1)[exists]), 1e-7)
 
 
+def test_a_log_normal_tail_has_the_power_law_as_its_limit(rng):
+    logs = rng.exponential(0.5, (4, 200))
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.fit(ef.truncated(F.log_normal(), 1), np.exp(logs))
+    assert_close(result.status, np.where(logs.std(1) < logs.mean(1), 0, Status.NO_MLE))
+
+
 def test_counts_at_a_bound_have_no_estimate():
     with pytest.warns(ef.FitWarning, match="NO_MLE: 2"):
         result = ef.fit(ef.truncated(F.poisson(), 1, 6), [[1, 1, 1], [6, 6, 6], [1, 2, 6]])

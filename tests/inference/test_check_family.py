@@ -52,6 +52,10 @@ WRONG = {
         ),
         ["the sampler's draws give"],
     ),
+    "a sampler's spread": (
+        altered(F.laplace(), sampler=lambda key, eta, shape: jnp.full(shape, -1 / eta)),
+        ["variances of T"],
+    ),
     "names": (altered(F.bernoulli(), to_natural=lambda p: p), ["to_natural", "closed_form"]),
     "vectors": (altered(F.dirichlet(), log_base_measure=lambda x: 0.2), ["does not normalise"]),
     "directions": (

@@ -56,6 +56,7 @@ def test_the_poisson_limit():
     assert_close(result.stderr, {"mean": [0.5**0.5, 0.5, np.nan], "size": [np.nan] * 3})
     assert_close(result.log_likelihood[0], stats.poisson.logpmf([1, 2, 2, 3], 2).sum())
     assert_close(result.log_prob([0, 5]), stats.poisson.logpmf([0, 5], [[2], [1], [0]]))
+    assert_close(result[0].family.sf(result[0].eta, 5), stats.poisson.sf(5, 2))
 
 
 def test_groups_weights_and_gaps(rng):
@@ -75,8 +76,7 @@ def test_the_result_has_the_family_of_its_size(rng):
     frozen = stats.nbinom(size, size / (size + mean))
     assert_close(result.aic, 4 - 2 * frozen.logpmf(x).sum())
     assert_close(result.family.cdf(result.eta, 9), frozen.cdf(9))
-    by_parts = (size * errors["mean"] / mean) ** 2 + errors["size"] ** 2
-    assert_close(result.cov, by_parts / (mean + size) ** 2)
+    assert_close(result.estimate(result.family.mean).stderr, errors["mean"])
     assert result.confint()["size"][0] > 0
 
 

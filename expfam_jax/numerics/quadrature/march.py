@@ -120,10 +120,12 @@ def _judge(
         jnp.abs(c)[:, None] * mass + s for c, s in zip(at_centre, [*spreads, 0 * mass], strict=True)
     ]
     noise = integrand.rounding(sizes)
+    blur = 0 * noise
     if not integrand.discrete:
         # A node's place is rounded too, which matters as much as the density varies.
         place = jnp.abs(y[:, 0]) + _grain(integrand, bulk.centre)
         noise += info.eps * place * jnp.abs(jnp.diff(f)).sum(1)
+        blur = info.eps * place / jnp.maximum(length, info.tiny)
 
     def with_both(before: Array, sides: Array) -> Array:
         return (before + jnp.where(active, sides, 0).sum(-1))[..., None]
@@ -134,7 +136,7 @@ def _judge(
     resolved, empty = error <= tolerance * whole + 4 * noise, mass <= info.eps * whole
     # The means must be right too, even that of a term whose coefficient is 0.
     for part, so_far, spread, size in zip(parts, before.spreads, spreads, sizes, strict=False):
-        rounding = info.eps * size + spread * (noise / jnp.maximum(mass, info.tiny))
+        rounding = info.eps * size + spread * (noise / jnp.maximum(mass, info.tiny) + blur)
         allowed = 10 * tolerance * with_both(so_far, spread) + 4 * rounding + info.tiny
         fits = jnp.abs(panel.over(rule.odd, f * part)) <= allowed
         resolved &= fits.all(0) | (mass < info.eps**2 * whole)

@@ -51,7 +51,7 @@ def find_bulk(integrand: Integrand) -> Bulk:
     has_units = integrand.chart.is_identity and not integrand.discrete
     unit = jnp.maximum(4 * info.eps * jnp.abs(anchor), info.tiny / info.eps if has_units else 1)
     unit = jnp.where(jnp.isfinite(high - low) & has_units, high - low, unit)
-    far = info.max / 4 if has_units else unit / info.eps
+    far = info.max / 4 if has_units else unit * 2.0**52
     grid, index = jnp.linspace(0, 1, _CELLS + 1, dtype=info.dtype), jnp.arange(_CELLS + 1)
 
     def magnitude(y: Array) -> Array:
@@ -101,7 +101,7 @@ def _will_turn(integrand: Integrand, parts: Parts, g: Float[Array, "2 rungs"]) -
     terms = [against(c, p) * (p[:, *rungs] - p[..., :1]) for c, p in pairs]
     up, down = (add_up([jnp.maximum(sign * term, 0) for term in terms]) for sign in (1, -1))
     ratio = up / down
-    return (ratio[:, 1] > 1.15 * ratio[:, 0]) & (ratio[:, 0] > 0) & (up[:, 1] > 1e3)
+    return (ratio[:, 1] > 1.15 * ratio[:, 0]) & (ratio[:, 0] > 0)
 
 
 def _climb_ladder(integrand: Integrand, bulk: Bulk) -> Extent:

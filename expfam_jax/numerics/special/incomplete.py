@@ -10,12 +10,13 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from expfam_jax.numerics.loops import anywhere, through_loops
 from expfam_jax.numerics.special.logexp import log1mexp
-from expfam_jax.numerics.special.poisson import log_poisson
+from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 from expfam_jax.numerics.special.series import is_double
 
 Number = Float[Array, ""]
@@ -170,6 +171,51 @@ def _beta_tails(a: Number, b: Number, x: Number, y: Number, log_x: Number, log_y
     return with_complement(tail, lower)
 
 
+def _across_centre(
+    tails: Callable[[Number], Tails],
+    log_density: Callable[[Array], Array],
+    offset: Number,
+    sd: Number,
+    reached: Bool[Array, ""],
+) -> Tails:
+    """Where the fraction is too long, go on from a point that it reaches by a short integral.
+
+    The two functions take a shift of the argument, which lies `offset` above the mean.
+    """
+    shift = lax.stop_gradient(jnp.where(reached, 0, -offset - 1.5 * sd))
+    lower, upper = tails(shift)
+
+    def bridged() -> Tails:
+        nodes, weights = (jnp.asarray(a, sd.dtype) for a in np.polynomial.legendre.leggauss(12))
+        between = -shift / 2 * (weights * jnp.exp(log_density(shift * (1 + nodes) / 2))).sum()
+        p = jnp.exp(lower) + between
+        return jnp.where(reached, lower, jnp.log(p)), jnp.where(reached, upper, jnp.log1p(-p))
+
+    return lax.cond(anywhere(~reached), bridged, lambda: (lower, upper))
+
+
+def _any_gamma_tails(a: Number, x: Number, log_x: Number) -> Tails:
+    return _across_centre(
+        lambda shift: _gamma_tails(a, x + shift, log_x),
+        lambda shift: log_poisson(a - 1, x + shift),
+        x - a,
+        jnp.sqrt(a),
+        _within_reach(a, x - a),
+    )
+
+
+def _any_beta_tails(a: Number, b: Number, x: Number, y: Number, *logs: Number) -> Tails:
+    total, gap = a + b, b * x - a * y
+    reduced = a * (b / total)
+    return _across_centre(
+        lambda shift: _beta_tails(a, b, x + shift, y - shift, *logs),
+        lambda shift: log_binomial(a - 1, b - 1, x + shift, y - shift) + jnp.log(total - 1),
+        gap / total,
+        jnp.sqrt(reduced) / total,
+        _within_reach(reduced, gap),
+    )
+
+
 def _alike(*numbers: ArrayLike) -> list[Array]:
     dtype = jnp.result_type(*numbers, float)
     return [jnp.asarray(number, dtype) for number in numbers]
@@ -177,18 +223,15 @@ def _alike(*numbers: ArrayLike) -> list[Array]:
 
 @jax.jit
 def log_gamma_tails(a: ArrayLike, x: ArrayLike, log_x: ArrayLike) -> Tails:
-    """log P(a, x) and log Q(a, x). NaN within a standard deviation of a mean above 50,000."""
+    """log P(a, x) and log Q(a, x)."""
     numbers = _alike(a, x, log_x)
-    return through_loops(lambda: _gamma_tails(*numbers))
+    return through_loops(lambda: _any_gamma_tails(*numbers))
 
 
 @jax.jit
 def log_beta_tails(
     a: ArrayLike, b: ArrayLike, x: ArrayLike, y: ArrayLike, log_x: ArrayLike, log_y: ArrayLike
 ) -> Tails:
-    """log Iₓ(a, b) and log(1 − Iₓ(a, b)), where y is 1 − x.
-
-    NaN within a standard deviation of the mean where ab / (a + b) is above 50,000.
-    """
+    """log Iₓ(a, b) and log(1 − Iₓ(a, b)), where y is 1 − x."""
     numbers = _alike(a, b, x, y, log_x, log_y)
-    return through_loops(lambda: _beta_tails(*numbers))
+    return through_loops(lambda: _any_beta_tails(*numbers))
