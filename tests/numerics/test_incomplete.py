@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import mpmath as mp
 import numpy as np
 import pytest
+from scipy import special
 
 from expfam_jax.numerics.special.incomplete import log_beta_tails, log_gamma_tails
 from tests.slow import needs_every_family
@@ -53,12 +54,12 @@ def test_beta(precision):
     check(beta, beta_tails, rows, precision, lambda a, b, x: np.sqrt(1 + np.minimum(a, b)))
 
 
-def test_huge_shapes_give_nan_near_the_centre_alone(precision):
-    z = np.array([-5, -1.1, -0.9, 0, 0.9, 1.1, 5])
-    _, found = evaluate(gamma, [0 * z + 1e6, 1e6 + 1e3 * z], precision)
-    np.testing.assert_array_equal(np.isnan(found), [np.abs(z) < 1] * 2)
-    _, found = evaluate(beta, [0 * z + 2e6, 0 * z + 2e6, 0.5 + z / 4e3], precision)
-    np.testing.assert_array_equal(np.isnan(found), [np.abs(z) < 1] * 2)
+def test_huge_shapes_across_the_centre(precision):
+    z = np.array([-3, -1.1, -0.9, 0, 0.9, 1.1, 3])
+    columns, found = evaluate(gamma, [0 * z + 1e6, 1e6 + 1e3 * z], precision)
+    np.testing.assert_allclose(np.exp(found[0]), special.gammainc(*columns), precision.rtol)
+    columns, found = evaluate(beta, [0 * z + 2e6, 0 * z + 2e6, 0.5 + z / 4e3], precision)
+    np.testing.assert_allclose(np.exp(found[1]), special.betaincc(*columns), precision.rtol)
 
 
 def test_the_ends_and_nan(precision):
