@@ -1,3 +1,5 @@
+import os
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,13 @@ def pytest_addoption(parser):
         action="store_true",
         help="give all families the slower tests, which otherwise go to one of each kind",
     )
+
+
+def pytest_configure(config):
+    """The suite's time goes into compiling, which JAX 0.10's older emitters do a third faster."""
+    if jax.__version_info__ < (0, 11) and not config.getoption("--every-family"):
+        flags = os.environ.get("XLA_FLAGS", "")
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
 
 
 class Precision:

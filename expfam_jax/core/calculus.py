@@ -40,6 +40,13 @@ def centred(
     return definition.within(frame), _into(definition, frame, eta), frame
 
 
+def on_tangent(definition: Definition, change: PyTree, theta: PyTree) -> Float[Array, ""]:
+    """A along a curve's tangent at θ. Its Hessian at no change is the information about θ."""
+    if (frame := _frame_around(definition.full, definition.eta(theta))) is not None:
+        definition = definition.within(frame)
+    return definition.A(jax.tree.map(jnp.add, *jax.jvp(definition.eta, (theta,), (change,))))
+
+
 def natural(definition: Definition, params: Params) -> tuple[PyTree, Bool[Array, ""]]:
     return definition.natural(params), definition.in_range(params)
 
@@ -58,7 +65,7 @@ def _derivative(definition: Definition, order: int, point: PyTree) -> Float[Arra
 
     def along(flat: Array) -> Array:
         if definition.curve:
-            return definition.on_tangent(layout.unravel(flat), point)
+            return on_tangent(definition, layout.unravel(flat), point)
         return definition.A(layout.unravel(flat))
 
     derivative = jax.grad(along)

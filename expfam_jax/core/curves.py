@@ -5,7 +5,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PyTree
 
 from expfam_jax.core import newton
-from expfam_jax.core.definition import Defined, Definition, Layout, expand, inner, to_vectors
+from expfam_jax.core.calculus import on_tangent
+from expfam_jax.core.definition import (
+    Defined,
+    Definition,
+    Framed,
+    Layout,
+    expand,
+    inner,
+    to_vectors,
+)
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Matrix, Vector, entrywise
 
@@ -19,15 +28,15 @@ def objective(definition: Definition, point: PyTree, target: PyTree) -> Float[Ar
 def information(family: Defined, layout: Layout, theta: Vector) -> Matrix:
     """The Fisher information about θ, for a block of fits."""
     origin = entrywise(jnp.zeros_like, theta)
-    return expand(family, layout, origin, Definition.on_tangent, layout.from_vectors(theta))[2]
+    return expand(family, layout, origin, on_tangent, layout.from_vectors(theta))[2]
 
 
 def expansion(
-    family: Defined, layout: Layout, target: PyTree, size: PyTree, theta: Vector
+    family: Framed, layout: Layout, target: PyTree, size: PyTree, theta: Vector
 ) -> newton.Expansion:
     """Fisher scoring, until the true Hessian's own step is short enough to trust."""
     value, gradient, observed = expand(family, layout, theta, objective, target)
-    expected = information(family, layout, theta)
+    expected = information(family.family, layout, theta)
     free = entrywise(lambda entry: jnp.ones(entry.shape, bool), theta)
     step = linalg.times(linalg.inverse(observed, free), gradient)
     near = linalg.dot(linalg.times(expected, step), step) < 0.1

@@ -196,10 +196,6 @@ class Definition:
         """η at the parameter that methods and fits work in, which on a curve is θ."""
         return self.curve.natural(point) if self.curve else point
 
-    def on_tangent(self, change: PyTree, theta: PyTree) -> Float[Array, ""]:
-        """A along a curve's tangent at θ. Its Hessian at no change is the information about θ."""
-        return self.A(jax.tree.map(jnp.add, *jax.jvp(self.eta, (theta,), (change,))))
-
     def move(self, eta: PyTree, frame: Frame) -> PyTree:
         """The η of the frame's local variable, found without the named parameters."""
         centring = self.centring

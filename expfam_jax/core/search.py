@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from expfam_jax.core import curves, newton, walls
 from expfam_jax.core.centring import Frame
-from expfam_jax.core.definition import Definition, Layout, each, expand, to_vectors
+from expfam_jax.core.definition import Definition, Framed, Layout, each, expand, to_vectors
 from expfam_jax.core.gradients import nan_unless, select
 from expfam_jax.core.problem import Problem, Solution, publish
 from expfam_jax.core.start import choose_start, declared_start, find_anchor
@@ -134,6 +134,7 @@ def on_curve(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayL
     family, target, size, _, low, high, count = problem
     curve = family.definition.curve
     assert curve is not None
+    assert isinstance(family, Framed)
     start = linalg.join([jnp.asarray(curve.init, count.dtype)[:, None] + jnp.zeros_like(count)])
     free = entrywise(lambda entry: jnp.ones(entry.shape, bool), start)
     run = newton.minimize(

@@ -61,11 +61,10 @@ def _linearise(
     nothing is inverted.
     """
     layout, point = Layout.of(fit.local, batch_ndim=1), to_vectors(fit.local)
-    framed = Framed(family, fit.frame)
     if family.definition.curve:
-        covariance = curves.information(framed, layout, point)
+        covariance = curves.information(family, layout, point)
     else:
-        _, mean, covariance = expand(framed, layout, point)
+        _, mean, covariance = expand(Framed(family, fit.frame), layout, point)
     if family.definition.closed_form:
         point = mean
     else:

@@ -66,12 +66,12 @@ def test_a_counts_own_probability_gives_it_back(family):
 
 
 def test_edges():
-    beta, eta = F.beta(), (-0.7, -0.5)
+    beta, eta = bare(F.beta()), (-0.7, -0.5)
     assert_close(beta.cdf(eta, [-np.inf, -1, 0, 1, 2, np.inf, np.nan]), [0, 0, 0, 1, 1, 1, np.nan])
     q = [0, 1e-300, 1 - 1e-12, 1, -0.1, 1.1, np.nan]
     assert_close(beta.quantile(eta, q), [0, 0, 1, 1, np.nan, np.nan, np.nan])
     assert_close(F.von_mises().cdf((0.0, 0.0), 1e-8 - np.pi), 1e-8 / (2 * np.pi), 1e-6)
-    assert np.isnan(beta.cdf((-2.0, 0.0), [0.5, 2.0])).all()
+    assert np.isnan(beta.cdf((-2.0, 0.0), np.linspace(0.5, 2, 7))).all()
 
 
 def test_a_quantile_has_a_standard_error(rng):

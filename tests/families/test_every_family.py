@@ -141,8 +141,9 @@ def test_it_passes_check_family(entry):
 
 
 def test_fit_is_the_maximum_of_scipys_likelihood(entry, rng):
-    family, x = entry.family, entry.draw(rng, ROWS)
-    result = ef.fit(family, x)
+    family, samples = entry.family, entry.draw(rng, (3, ROWS))  # one shape, so one compilation
+    x, batch = samples[0], ef.fit(family, samples)
+    result, errors = batch[0], jax.tree.map(lambda error: error[0], batch.stderr)
 
     def log_likelihood(step):
         return entry.log_density(x, family.params(perturbed(result.eta, step))).sum()
@@ -163,7 +164,7 @@ def test_fit_is_the_maximum_of_scipys_likelihood(entry, rng):
             for column in root.T
         ]
     )
-    assert_close(flat(result.stderr), np.linalg.norm(jacobian, axis=0) / 2e-4, 1e-6)
+    assert_close(flat(errors), np.linalg.norm(jacobian, axis=0) / 2e-4, 1e-6)
 
 
 @in_depth
@@ -200,9 +201,9 @@ def test_order_weights_merging_and_groups_leave_the_fit_alone(entry, rng):
 
 
 def test_summaries_of_unlike_halves_merge(entry, rng):
-    family, x = entry.family, entry.draw(rng, ROWS)
-    x = x[np.argsort(x.reshape(ROWS, -1)[:, 0])]
-    merged = ef.summarize(family, x[:100]) + ef.summarize(family, x[100:])
+    family, x = entry.family, entry.draw(rng, (3, ROWS))
+    x[0] = x[0, np.argsort(x[0].reshape(ROWS, -1)[:, 0])]
+    merged = ef.summarize(family, x[:, :100]) + ef.summarize(family, x[:, 100:])
     assert_same_fit(ef.fit(family, merged), ef.fit(family, x))
 
 
@@ -219,17 +220,19 @@ def test_a_prior_acts_as_rows(entry, rng):
 
 def test_a_failed_fit_is_named_and_disturbs_no_other(entry, precision, rng):
     x = entry.draw(rng, (3, ROWS))
-    expected = ef.fit(entry.family, precision(x))[0]
+    expected = ef.fit(entry.family, precision(x))
     x[1, 5] = entry.outside
     if entry.degenerate is not None:
         x[2] = entry.degenerate
     with pytest.warns(ef.FitWarning, match="BAD_DATA: 1, at 1"):
         result = ef.fit(entry.family, precision(x))
-    assert_same_fit(result[0], expected, 1e-12 if precision.double else 1e-5)
-    assert np.isnan(flat((result[1].params, result[1].stderr, result[1].log_likelihood))).all()
+    found, before = ((r.params, r.stderr, r.log_likelihood) for r in (result, expected))
+    for now, then in zip(jax.tree.leaves(found), jax.tree.leaves(before), strict=True):
+        assert_close(now[0], then[0], 1e-12 if precision.double else 1e-5)
+        assert np.isnan(now[1]).all()
     assert result.status[2] == ef.Status["CONVERGED" if entry.degenerate is None else "NO_MLE"]
     with pytest.raises(ValueError, match="In row 5, x is"):
-        ef.fit(entry.family, precision(x[1]))
+        ef.summarize(entry.family, precision(x[1]))
 
 
 @in_depth

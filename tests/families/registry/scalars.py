@@ -210,7 +210,7 @@ SCALARS = {
     "poisson": Entry(F.poisson, {"rate": 14.0}, lambda rate: stats.poisson(rate), 2.5, 0),
     "geometric": Entry(F.geometric, {"p": 0.3}, stats.geom, 0, 1),
     "log_series": Entry(F.log_series, {"p": 0.8}, stats.logser, 0, 1),
-    "zeta": Entry(F.zeta, {"exponent": 3.5}, _Zeta(a=1), 0, 1),
+    "zeta": Entry(F.zeta, {"exponent": 3.5}, lambda exponent: _Zeta(a=1)(exponent), 0, 1),
     "borel": Entry(F.borel, {"rate": 0.6}, _Borel(a=1), 0, 1),
     "conway_maxwell_poisson": Entry(
         F.conway_maxwell_poisson,
