@@ -139,6 +139,7 @@ def entropy(definition: Definition, event: tuple[int, ...], point: PyTree) -> Fl
 def sample(
     definition: Definition, shape: tuple[int, ...], key: PRNGKeyArray, point: PyTree
 ) -> Float[Array, "*shape"]:
+    support = definition.support
     definition, eta, frame = centred(definition, point, definition.sampler is None)
     if definition.sampler is not None:
         x = definition.sampler(key, eta, shape)
@@ -147,7 +148,8 @@ def sample(
             raise TypeError("A family of vectors needs a sampler=.")
         measure.require_measurable(definition.support, "Without a sampler=, sample")
         x = frame.shift + frame.scale * Density.of(definition, eta)[0].draw(key, shape)
-    value, support = definition.A(eta), definition.support
+        x = measure.held_within(support, x)  # type: ignore[arg-type]
+    value = definition.A(eta)
     if isinstance(support, Range) and not support.closed:
         # A draw that rounds onto an open end would be bad data to `fit`.
         chart = Chart.between(support.low, support.high, value.dtype)

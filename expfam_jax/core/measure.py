@@ -91,6 +91,12 @@ def ends(support: Support, dtype: Any) -> tuple[Float[Array, ""], Float[Array, "
     return (jnp.ceil(low), jnp.floor(high)) if support.discrete else (low, high)
 
 
+def held_within(support: Support, x: Float[Array, "*b"]) -> Float[Array, "*b"]:
+    """x on its way out of a frame, which can round it past a bound of truncation."""
+    low, high = ends(support, x.dtype)
+    return jnp.where(x < low, low, jnp.where(x > high, high, x)) if isinstance(support, Part) else x
+
+
 class Density(NamedTuple):
     """exp(⟨coefficients, terms(x)⟩ + base(x)) on a support."""
 

@@ -105,18 +105,11 @@ def _over_the_data(definition: Definition, layout: Layout, low: Array, high: Arr
     t -= t.mean(0)
     # Every even power of cosh falls away, so that a polynomial of any degree starts inside.
     wanted = -0.3 * jnp.cosh(3 * u) - jax.vmap(definition.log_h)(x)
-    unit = jnp.abs(t).max(0)
-    return layout.unravel(
-        _least_squares(t / jnp.where(unit > 0, unit, 1), wanted - wanted.mean())
-        / jnp.where(unit > 0, unit, 1)
-    )
-
-
-def _least_squares(columns: Float[Array, "n d"], y: Float[Array, " n"]) -> Float[Array, " d"]:
-    """With a trace of a ridge, for the statistics that the range does not tell apart."""
-    gram = columns.T @ columns
-    ridge = 64 * jnp.finfo(y.dtype).eps * jnp.eye(len(gram), dtype=y.dtype)
-    return definite.solve(gram + ridge, columns.T @ y)
+    unit = jnp.where((t != 0).any(0), jnp.abs(t).max(0), 1)
+    t /= unit
+    # A trace of a ridge serves the statistics that the range does not tell apart.
+    ridge = 64 * jnp.finfo(t.dtype).eps * jnp.eye(layout.size, dtype=t.dtype)
+    return layout.unravel(definite.solve(t.T @ t + ridge, t.T @ (wanted - wanted.mean())) / unit)
 
 
 def choose_start(

@@ -201,10 +201,6 @@ def quantile(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Nu
         x = lax.custom_root(
             excess, found, lambda _, at: at, lambda linear, v: v / linear(jnp.ones_like(v))
         )
-    x = (
-        jnp.clip(frame.shift + frame.scale * x, low, high)
-        if definition.reframe
-        else frame.shift + frame.scale * x
-    )
+    x = measure.held_within(full.support, frame.shift + frame.scale * x)
     x = jnp.where(q == 0, low, jnp.where(q == 1, high, x))
     return jnp.where((q >= 0) & (q <= 1) & jnp.isfinite(definition.A(eta)), x, jnp.nan)

@@ -59,16 +59,10 @@ def _truncate(parent: Definition, low: Any, high: Any, one_statistic: bool) -> D
     support = parent.support
     assert support is not None
     if isinstance(support, Part):
-        xp = (
-            jnp
-            if any(isinstance(a, jax.Array) for a in (low, high, support.low, support.high))
-            else np
-        )
-        low, high, support = (
-            xp.maximum(low, support.low),
-            xp.minimum(high, support.high),
-            support.whole,
-        )
+        ends = low, high, support.low, support.high
+        xp = jnp if any(isinstance(end, jax.Array) for end in ends) else np
+        low, high = xp.maximum(low, support.low), xp.minimum(high, support.high)
+        support = support.whole
     part = Part(support, low, high)
 
     def numerical(part: Part) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, Layout, each, inner
 from expfam_jax.core.family import Family, require_a_start, require_family
 from expfam_jax.core.gradients import gate
+from expfam_jax.core.measure import has_atom
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.problem import Problem, Solution
@@ -39,7 +40,10 @@ def _log_likelihood(
     """Of the data alone, though `target` may hold a prior."""
     eta = definition.within(frame).eta(s.local)
     if definition.full.log_density:
-        return moments.count * mean_log_density(definition.full, moments, eta)
+        total = moments.count * mean_log_density(definition.full, moments, eta)
+        if definition.support and has_atom(definition.support):  # in the limit it is certain
+            return jnp.where((s.status == Status.NO_MLE) & (moments.low == moments.high), 0, total)
+        return total
     excess = jax.tree.map(jnp.subtract, moments.statistic, target)
     per_row = jnp.where(jnp.isinf(s.value), 0, inner(eta, excess)) - s.value
     return moments.mass * per_row + moments.count * (moments.log_h - jnp.log(frame.scale).sum())
