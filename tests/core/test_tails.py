@@ -71,6 +71,8 @@ def test_edges():
     q = [0, 1e-300, 1 - 1e-12, 1, -0.1, 1.1, np.nan]
     assert_close(beta.quantile(eta, q), [0, 0, 1, 1, np.nan, np.nan, np.nan])
     assert_close(F.von_mises().cdf((0.0, 0.0), 1e-8 - np.pi), 1e-8 / (2 * np.pi), 1e-6)
+    near = 1 - 100.0 ** np.arange(7) * 2.0**-53
+    assert_close(beta.sf(eta, near), stats.beta.cdf(1 - near, 0.5, 0.3))
     assert np.isnan(beta.cdf((-2.0, 0.0), np.linspace(0.5, 2, 7))).all()
 
 

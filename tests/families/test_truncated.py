@@ -53,7 +53,7 @@ def test_a_half_line_has_the_exponential_as_its_limit(rng):
 
 
 def test_a_log_normal_tail_has_the_power_law_as_its_limit(rng):
-    logs = rng.exponential(0.5, (4, 200))
+    logs = rng.gamma([[0.7], [0.8], [1.3], [3]], 0.5, (4, 200))
     with pytest.warns(ef.FitWarning, match="NO_MLE"):
         result = ef.fit(ef.truncated(F.log_normal(), 1), np.exp(logs))
     assert_close(result.status, np.where(logs.std(1) < logs.mean(1), 0, Status.NO_MLE))

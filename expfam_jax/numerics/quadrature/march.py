@@ -125,7 +125,10 @@ def _judge(
         # A node's place is rounded too, which matters as much as the density varies.
         place = jnp.abs(y[:, 0]) + _grain(integrand, bulk.centre)
         noise += info.eps * place * jnp.abs(jnp.diff(f)).sum(1)
-        blur = info.eps * place / jnp.maximum(length, info.tiny)
+        # Next to an end that is not 0, a smooth term is a staircase of a few floats.
+        x, log_slope = integrand.chart.x(bulk.centre)
+        stairs = 0 if integrand.chart.is_identity else 4 * jnp.abs(x) * jnp.exp(-log_slope)
+        blur = jnp.minimum(info.eps * (place / jnp.maximum(length, info.tiny) + stairs), 1)
 
     def with_both(before: Array, sides: Array) -> Array:
         return (before + jnp.where(active, sides, 0).sum(-1))[..., None]
