@@ -1,0 +1,1 @@
+"""Generalised linear models: `glm`, its links and its formulas."""
