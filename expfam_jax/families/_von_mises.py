@@ -20,8 +20,6 @@ from expfam_jax.numerics.special.series import polynomial
 
 _Pair = tuple[Array, Array]
 
-_MAX_PROPOSALS = 200  # each is accepted more often than not, so only a bad parameter gets here
-
 
 def _params(eta: _Pair) -> Params:
     return {"loc": jnp.arctan2(eta[1], eta[0]), "concentration": jnp.hypot(*eta)}
@@ -97,19 +95,14 @@ def _draw_half_angle(key: PRNGKeyArray, kappa: Array, d: int, shape: tuple[int, 
     """tan²(θ/2) for the angle θ to the mean direction, in which Wood's method does not cancel."""
     b = (d - 1) / (2 * kappa + jnp.hypot(2 * kappa, d - 1))
 
-    def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        turn, found = state
-        first, second = random.split(random.fold_in(key, turn))
+    def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+        first, second = random.split(key)
         up, down = random.gamma(first, (d - 1) / 2, (2, *shape), b.dtype)
         y = (1 - b) * (up - down) / (2 * (down + b * up))
         accepted = (d - 1) * (jnp.log1p(y) - y) >= jnp.log(draws.open_uniform(second, shape, b))
-        return turn + 1, jnp.where(jnp.isnan(found) & accepted, b * up / down, found)
+        return b * up / down, accepted
 
-    return lax.while_loop(
-        lambda state: jnp.isnan(state[1]).any() & (state[0] < _MAX_PROPOSALS),
-        again,
-        (jnp.int32(0), jnp.full(shape, jnp.nan, b.dtype)),
-    )[1]
+    return draws.by_rejection(key, shape, b, propose)
 
 
 def _draw_vector(key: PRNGKeyArray, eta: Float[Array, " d"], shape: tuple[int, ...]) -> Array:

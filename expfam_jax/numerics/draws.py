@@ -24,15 +24,13 @@ def by_rejection(
     key: PRNGKeyArray,
     shape: Shape,
     like: Array,
-    propose: Callable[..., tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]],
-    uniforms: int = 2,
+    propose: Callable[[PRNGKeyArray], tuple[Float[Array, "*shape"], Bool[Array, "*shape"]]],
 ) -> Float[Array, "*shape"]:
-    """Repeat `propose(u, v, ...)` on fresh uniform draws until every entry has been accepted."""
+    """Repeat `propose` on fresh keys until every entry has been accepted."""
 
     def again(state: tuple[Array, Array]) -> tuple[Array, Array]:
         turn, found = state
-        fresh = open_uniform(random.fold_in(key, turn), (uniforms, *shape), like)
-        value, accepted = propose(*fresh)
+        value, accepted = propose(random.fold_in(key, turn))
         return turn + 1, jnp.where(jnp.isnan(found) & accepted, value, found)
 
     return lax.while_loop(
@@ -52,7 +50,8 @@ def von_mises(key: PRNGKeyArray, concentration: Float[Array, ""], shape: Shape) 
     floor = (1 + 1 / (root + 2 * kappa)) / 2  # κ (r − 1), in Best and Fisher's r
     width = jnp.sqrt(floor / (floor + 2 * kappa))
 
-    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+    def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+        u, v = open_uniform(key, (2, *shape), kappa)
         tangent = width * jnp.tan(jnp.pi * (u - 0.5))
         c = floor + 2 * kappa * tangent**2 / (1 + tangent**2)
         return 2 * jnp.arctan(tangent), jnp.log(c / v) + 1 >= c
@@ -101,7 +100,8 @@ def poisson(key: PRNGKeyArray, rate: Float[Array, "*#shape"], shape: Shape) -> A
     b = 0.931 + 2.53 * jnp.sqrt(large)
     a = -0.059 + 0.02483 * b
 
-    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+    def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+        u, v = open_uniform(key, (2, *shape), rate)
         edge = 0.5 - jnp.abs(u - 0.5)
         k = jnp.floor((2 * a / edge + b) * (u - 0.5) + large + 0.43)
         height = v * (1.1239 + 1.1328 / (b - 3.4)) / (a / edge**2 + b)
@@ -121,7 +121,8 @@ def zeta(key: PRNGKeyArray, exponent: Float[Array, ""], shape: Shape) -> Array:
     """Devroye's rejection from the whole part of a Pareto draw. It fits worst at 1."""
     excess = lax.stop_gradient(exponent) - 1
 
-    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+    def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+        u, v = open_uniform(key, (2, *shape), excess)
         k, weight = _discrete_pareto(u, excess)
         return k, v * weight <= -jnp.expm1(-excess * math.log(2))
 
@@ -135,7 +136,8 @@ def borel(key: PRNGKeyArray, decay: Float[Array, ""], shape: Shape) -> Array:
     """
     decay = lax.stop_gradient(decay)
 
-    def propose(u: Array, v: Array) -> tuple[Array, Array]:
+    def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+        u, v = open_uniform(key, (2, *shape), decay)
         k, weight = _discrete_pareto(u, 0.5)
         # The ratio of the two probabilities, over its greatest value, which is at 1.
         log_ratio = decay * (1 - k) - stirling_error(k) + (1 - math.log(2 * math.pi) / 2)

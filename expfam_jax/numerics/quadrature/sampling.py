@@ -38,12 +38,13 @@ def draw(key: PRNGKeyArray, integrand: Integrand, count: int) -> Float[Array, " 
         roof = jnp.where(integrand.discrete & (jnp.abs(cell) == 1), edges[:-1], roof)
         weights = jnp.exp(roof - roof.max())
 
-        def propose(u: Array, v: Array, w: Array) -> tuple[Array, Array]:
+        def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+            u, v, w = draws.open_uniform(key, (3,), start)
             k = _pick(weights, u, "compare_all")
             y = start + cell * k + (jnp.trunc(cell * v) if integrand.discrete else cell * v)
             return y, ~(jnp.log(w) > g(y) - roof[k])
 
-        return draws.by_rejection(key, (), start, propose, uniforms=3)
+        return draws.by_rejection(key, (), start, propose)
 
     first, second = random.split(key)
     masses = jnp.exp(log_mass - log_mass.max()).ravel()
