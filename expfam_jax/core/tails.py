@@ -13,6 +13,7 @@ from expfam_jax.core.gradients import gate
 from expfam_jax.core.measure import Density
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.quadrature.survey import Bulk, find_bulk
+from expfam_jax.numerics.refine import as_root
 from expfam_jax.numerics.special.logexp import log1mexp
 
 WORK = 16  # about how many numbers a closed form of the tails holds
@@ -198,9 +199,7 @@ def quantile(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Nu
             gated, share = gate(moves, (eta, inner))
             return jnp.where(moves, _excess(definition, mend, gated, share, x)[0], x - found)
 
-        x = lax.custom_root(
-            excess, found, lambda _, at: at, lambda linear, v: v / linear(jnp.ones_like(v))
-        )
+        x = as_root(excess, found)
     x = measure.held_within(full.support, frame.shift + frame.scale * x)
     x = jnp.where(q == 0, low, jnp.where(q == 1, high, x))
     return jnp.where((q >= 0) & (q <= 1) & jnp.isfinite(definition.A(eta)), x, jnp.nan)

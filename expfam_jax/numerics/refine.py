@@ -12,6 +12,16 @@ _MAX_STEPS = 30  # reached only where rounding makes the steps wander
 _Number = Float[Array, ""]
 
 
+def as_root(
+    function: Callable[[Float[Array, "*shape"]], Float[Array, "*shape"]],
+    root: Float[Array, "*shape"],
+) -> Float[Array, "*shape"]:
+    """`root`, with the derivatives of the exact root of an elementwise function."""
+    return lax.custom_root(
+        function, root, lambda _, at: at, lambda line, y: y / line(jnp.ones_like(y))
+    )
+
+
 def refine(function: Callable[[_Number], _Number], start: _Number) -> _Number:
     """The positive root of a function on which Newton's method converges from `start`.
 
@@ -20,18 +30,14 @@ def refine(function: Callable[[_Number], _Number], start: _Number) -> _Number:
     # A step leaves an error of about its square.
     small = jnp.finfo(start.dtype).eps ** 0.5 / 4
 
-    def iterate(function: Callable[[_Number], _Number], start: _Number) -> _Number:
-        def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            count, x, _ = state
-            value, slope = jax.jvp(function, (x,), (jnp.ones_like(x),))
-            return count + 1, x - value / slope, x
+    def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        count, x, _ = state
+        value, slope = lax.stop_gradient(jax.jvp(function, (x,), (jnp.ones_like(x),)))
+        return count + 1, x - value / slope, x
 
-        def moving(state: tuple[Array, Array, Array]) -> Array:
-            count, x, previous = state
-            return (jnp.abs(x - previous) > small * x) & (count < _MAX_STEPS)
+    def moving(state: tuple[Array, Array, Array]) -> Array:
+        count, x, previous = state
+        return (jnp.abs(x - previous) > small * x) & (count < _MAX_STEPS)
 
-        return lax.while_loop(moving, step, (jnp.int32(0), start, -start))[1]
-
-    return lax.custom_root(
-        function, lax.stop_gradient(start), iterate, lambda line, y: y / line(jnp.ones_like(y))
-    )
+    start = lax.stop_gradient(start)
+    return as_root(function, lax.while_loop(moving, step, (jnp.int32(0), start, -start))[1])
