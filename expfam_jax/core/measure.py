@@ -12,7 +12,7 @@ from jax import lax, random
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from expfam_jax.core.definition import Definition, cast, inner, ravel
-from expfam_jax.core.support import Circle, Part, Points, Range, Support
+from expfam_jax.core.support import Circle, Part, Points, Range, Support, untruncated
 from expfam_jax.numerics.quadrature import sampling
 from expfam_jax.numerics.quadrature.chart import Chart
 from expfam_jax.numerics.quadrature.integrand import Integrand
@@ -29,12 +29,8 @@ def unless_rough(value: Float[Array, ""], rounding: Float[Array, ""]) -> Float[A
     return value + jnp.where(rounding <= allowed, 0, jnp.nan)
 
 
-def _whole(support: Support) -> Support:
-    return support.whole if isinstance(support, Part) else support
-
-
 def require_measurable(support: Support | None, purpose: str) -> None:
-    if support is None or not isinstance(_whole(support), Range | Points | Circle):
+    if support is None or not isinstance(untruncated(support), Range | Points | Circle):
         has = "none" if support is None else f"“{support}”"
         raise TypeError(
             f"{purpose} needs a support= from ef.support.interval, integers, points or circle, "
@@ -45,19 +41,19 @@ def require_measurable(support: Support | None, purpose: str) -> None:
 def is_measurable(definition: Definition) -> bool:
     """Whether its observations are numbers on a known support, or the points of a list."""
     support = definition.support
-    if support is None or not isinstance(_whole(support), Range | Points | Circle):
+    if support is None or not isinstance(untruncated(support), Range | Points | Circle):
         return False
     points = listed(support)
     return definition.event_ndim == (0 if points is None else points.ndim - 1)
 
 
 def has_atom(support: Support) -> bool:
-    return getattr(_whole(support), "atom", False)
+    return getattr(untruncated(support), "atom", False)
 
 
 def listed(support: Support) -> Float[np.ndarray, "points *event"] | None:
     """All the points of a small support, before any truncation."""
-    whole = _whole(support)
+    whole = untruncated(support)
     if isinstance(whole, Points):
         return np.array(whole.values)
     if isinstance(whole, Range) and whole.discrete:
@@ -74,7 +70,7 @@ def work(support: Support) -> int:
 
 def ends(support: Support, dtype: Any) -> tuple[Float[Array, ""], Float[Array, ""]]:
     """The least and the greatest value, or the bounds of an open interval."""
-    whole = _whole(support)
+    whole = untruncated(support)
     if isinstance(whole, Points):
         points = jnp.asarray(whole.values, dtype)
         inside = jax.vmap(lambda x: support.contains(x).all())(points)
@@ -121,7 +117,7 @@ class Density(NamedTuple):
         return self.base(x) + inner((self.coefficients, x), (self.terms(x), jnp.zeros_like(x)))
 
     def integrand(self, low: Any = None, high: Any = None) -> Integrand:
-        whole, (first, last) = _whole(self.support), ends(self.support, self.dtype)
+        whole, (first, last) = untruncated(self.support), ends(self.support, self.dtype)
         singular = isinstance(whole, Range) and not whole.discrete
         chart = Chart.between(whole.low, whole.high, self.dtype) if singular else Chart()  # type: ignore[attr-defined]
         limits = first if low is None else low, last if high is None else high
@@ -135,7 +131,7 @@ class Density(NamedTuple):
 
     def log_atom(self) -> Float[Array, ""]:
         """The mass of the low end of a support that `has_atom`, unless it is truncated away."""
-        point = jnp.asarray(_whole(self.support).low, self.dtype)  # type: ignore[attr-defined]
+        point = jnp.asarray(untruncated(self.support).low, self.dtype)  # type: ignore[attr-defined]
         return jnp.where(self.support.contains(point), self.log(point), -jnp.inf)
 
     def total(self, low: Any = None, high: Any = None) -> Integral:

@@ -48,14 +48,12 @@ class Range:
     discrete: bool
     atom: bool = False
 
-    def spans(self, x: Any) -> Any:
-        """Whether x lies between the ends. True of two values, it is true of all between."""
-        if self.closed:
-            return (x >= self.low) & (x <= self.high) & (abs(x) < math.inf)
-        return (x > self.low) & (x < self.high)
-
     def contains(self, x: Any) -> Any:
-        return self.spans(x) & (x.round() == x) if self.discrete else self.spans(x)
+        if self.closed:
+            between = (x >= self.low) & (x <= self.high) & (abs(x) < math.inf)
+        else:
+            between = (x > self.low) & (x < self.high)
+        return between & (x.round() == x) if self.discrete else between
 
     def __str__(self) -> str:
         low, high = _number(self.low), _number(self.high)
@@ -120,6 +118,10 @@ class Part:
 
     def __str__(self) -> str:
         return f"{self.whole}, from {_number(self.low)} to {_number(self.high)}"
+
+
+def untruncated(support: Support) -> Support:
+    return support.whole if isinstance(support, Part) else support
 
 
 @dataclasses.dataclass(frozen=True)

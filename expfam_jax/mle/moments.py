@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from expfam_jax.core.centring import Frame, frame_of
 from expfam_jax.core.definition import Defined, Definition, Layout, all_finite, inner
 from expfam_jax.core.gradients import gate, select
-from expfam_jax.core.support import Circle, Part, Points, Range
+from expfam_jax.core.support import Circle, Points, Range, untruncated
 from expfam_jax.core.tiles import Reduction
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.gamma import small_counts
@@ -156,7 +156,7 @@ def _tabulate(family: Defined, x: Float[Array, "fits n *event"]) -> _Table | Non
         return None
     if first.event_ndim:
         return _Table(jnp.asarray(True), None) if first.log_density else None
-    if isinstance(getattr(first.support, "whole", first.support), Points):
+    if isinstance(untruncated(first.support), Points):
         return None
     alike = jnp.array([True, *((leaf == leaf[0]).all() for leaf in jax.tree.leaves(family))]).all()
     return _Table(alike, jax.vmap(first.log_h)(jnp.arange(small_counts(x), dtype=x.dtype)))
@@ -218,7 +218,7 @@ def _of_rows(
     mean = _mean(x, share)
     centre = _snap(mean, jnp.clip(mean, low, high))
     frame, support = frame_of(definition.centring, centre, low, high), definition.support
-    whole = support.whole if isinstance(support, Part) else support
+    whole = support and untruncated(support)
     if isinstance(whole, Range | Circle) and not whole.discrete:
         inside = definition.contains(low) & definition.contains(high)
     else:
