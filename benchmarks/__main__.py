@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 import expfam_jax as ef
-from benchmarks import catalogue, fit, report
+from benchmarks import catalogue, fit, glm, report
 from benchmarks.harness import measure
 
 
@@ -17,10 +17,10 @@ def main(selected: list[str]) -> None:
     # First, while this process is small: a child's peak memory starts from its parent's.
     notes = [
         subprocess.check_output([sys.executable, "-m", "benchmarks.fresh", name], text=True).strip()
-        for name in (() if selected else ("first_call", "memory"))
+        for name in (() if selected else ("first_call", "first_glm", "memory"))
     ]
     timings = []
-    for job in fit.JOBS:
+    for job in (*fit.JOBS, *glm.JOBS):
         if selected and not any(part in job.name for part in selected):
             continue
         if find_spec(job.needs) is None:

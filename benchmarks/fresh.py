@@ -21,6 +21,19 @@ def first_call() -> str:
     )
 
 
+def first_glm() -> str:
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(200), rng.normal(size=(200, 5))])
+    y = rng.poisson(np.exp(1 + rng.uniform(-0.3, 0.3, (1000, 6)) @ X.T))
+    start = time.perf_counter()
+    _ = ef.glm(ef.families.poisson(), X, y).stderr
+    seconds, floor = time.perf_counter() - start, 2.5
+    return (
+        f"The first Poisson glm of a process takes {seconds:.2f} s, compiling and standard errors "
+        f"included (floor {floor} s{'' if seconds <= floor else ', missed'})."
+    )
+
+
 def memory() -> str:
     x = np.random.default_rng(0).standard_gamma(3, (1_000_000, 100))
     _ = ef.fit(ef.families.gamma(), x).stderr
@@ -34,4 +47,4 @@ def memory() -> str:
 
 
 if __name__ == "__main__":
-    print({"first_call": first_call, "memory": memory}[sys.argv[1]]())
+    print({"first_call": first_call, "first_glm": first_glm, "memory": memory}[sys.argv[1]]())

@@ -15,6 +15,8 @@ class Contest(NamedTuple):
     peer: Callable[[], tuple[Any, ...]]
     offset: float = 0  # added before comparing: a relative error in η = shape − 1 means little
     rtol: float = 1e-6
+    compared: slice | np.ndarray = slice(None)  # the fits on which the sides must agree
+    peer_share: float = 1  # a slow peer does only this part of the fits, and its time is scaled up
 
 
 class Job(NamedTuple):
@@ -54,7 +56,9 @@ def best_times(
 
 def measure(job: Job) -> Timing:
     contest = job.prepare()
-    ours, theirs = (np.asarray(side()[0]) + contest.offset for side in (contest.ours, contest.peer))
+    sides = [contest.ours, contest.peer]
+    ours, theirs = (np.asarray(side()[0])[contest.compared] + contest.offset for side in sides)
     np.testing.assert_allclose(ours, theirs, rtol=contest.rtol, err_msg=job.name)
     difference = np.nanmax(np.abs(ours / theirs - 1))
-    return Timing(job, *best_times([contest.ours, contest.peer]), difference)
+    our_time, peer_time = best_times(sides)
+    return Timing(job, our_time, peer_time / contest.peer_share, difference)

@@ -17,9 +17,8 @@ def _machine() -> str:
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
     installed = {package.name: package.version for package in metadata.distributions()}
-    versions = ", ".join(
-        f"{name} {installed[name]}" for name in ("jax", "efax", "scipy") if name in installed
-    )
+    shown = ("jax", "efax", "scipy", "glmax", "glum", "pydeseq2", "scikit-learn", "statsmodels")
+    versions = ", ".join(f"{name} {installed[name]}" for name in shown if name in installed)
     return (
         f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, "
         f"back end {jax.devices()[0].device_kind}. Python {platform.python_version()}, {versions}."
