@@ -6,6 +6,7 @@ from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import MeanForm
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.status import FitWarning, Status
 from expfam_jax.families._curved import curved
@@ -14,6 +15,8 @@ from expfam_jax.families._truncated import truncated
 from expfam_jax.mle.fit import fit
 from expfam_jax.mle.result import Estimate, FitResult
 from expfam_jax.mle.summary import Summary, summarize
+from expfam_jax.regression.glm import glm
+from expfam_jax.regression.result import GLMResult
 
 __version__ = "0.1.0"
 
@@ -24,6 +27,8 @@ __all__ = [
     "Family",
     "FitResult",
     "FitWarning",
+    "GLMResult",
+    "MeanForm",
     "Prior",
     "Status",
     "Summary",
@@ -31,6 +36,7 @@ __all__ = [
     "families",
     "family_factory",
     "fit",
+    "glm",
     "independent",
     "inference",
     "product",

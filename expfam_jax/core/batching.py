@@ -6,6 +6,7 @@ its own block. Their sizes come from a short list, so a new batch size seldom co
 
 import dataclasses
 import functools
+import itertools
 import math
 import os
 import threading
@@ -60,6 +61,25 @@ def _allocate(total: int, like: list[np.ndarray]) -> list[np.ndarray]:
         end = begin + size
         arrays.append(arena[begin:end].view(a.dtype).reshape(total, *a.shape[1:]))
     return arrays
+
+
+def owned(array: np.ndarray, dtype: Any, order: Int[np.ndarray, " rows"] | None) -> np.ndarray:
+    """An aligned copy of an array shaped (lanes, rows, ...), with its rows in `order`."""
+    shape = (len(array), array.shape[1] if order is None else len(order), *array.shape[2:])
+    [copy] = _allocate(shape[0], [np.broadcast_to(np.zeros((), dtype), (1, *shape[1:]))])
+
+    def fill(lanes: slice, rows: slice) -> None:
+        part = array[lanes]
+        copy[lanes, rows] = part[:, rows] if order is None else part.take(order[rows], axis=1)
+
+    # Most of the time goes into page faults, which the cores can share.
+    axis, parts = int(shape[0] < _workers()), 4 * copy.size // _TASK
+    edges = np.linspace(0, shape[axis], max(parts, 1) + 1).astype(int)
+    cuts = [slice(*pair) for pair in itertools.pairwise(edges)]
+    whole = [slice(None)] * len(cuts)
+    mapper = _pool(os.getpid()).map if copy.size > _TASK // 8 else map
+    list(mapper(fill, *((whole, cuts) if axis else (cuts, whole))))
+    return copy
 
 
 @jax.tree_util.register_dataclass

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from expfam_jax.core.centring import Centring, Frame, Params
+from expfam_jax.core.form import Categories, MeanForm
 from expfam_jax.core.support import Support
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Matrix, Vector
@@ -156,6 +157,7 @@ class Definition:
     log_tails: Callable[[PyTree, Float[Array, ""]], tuple[Array, Array]] | None = None
     inverse_cdf: Callable[[PyTree, Float[Array, ""]], Float[Array, ""]] | None = None
     entropy: Callable[[PyTree], Float[Array, ""]] | None = None
+    regression: MeanForm | Categories | None = None
     steep: bool = True
     work: int | Callable[[int], int] = 0
     row_work: int = 0

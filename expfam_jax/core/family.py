@@ -87,6 +87,7 @@ class Family:
             below its upper end. Where it gives NaN, the tails are summed or integrated.
         inverse_cdf: `(eta, q)` to the quantile, for 0 < q < 1.
         entropy: η to the entropy. Only a family of vectors with a varying h needs it.
+        regression: an `ef.MeanForm`, the family as `glm` sees it.
         steep: False if the mean can stay finite at the edge of a `minimal` family's domain.
         work: about how many numbers one evaluation of A holds, if it is a long sum; or a
             function from the number of parameters to that.

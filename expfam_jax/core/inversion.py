@@ -1,7 +1,9 @@
 """Solving ∇A(η) = t for a block of fits, and deciding each one's status."""
 
+import operator
 from collections import OrderedDict
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +37,16 @@ _LEAST_COUNT = 25  # smaller samples are held to this one's tolerance, so that p
 def default_tol(dtype: np.dtype) -> float:
     """The most rounding error that a converged fit may hold, in standard errors."""
     return 1e-3 if dtype.itemsize == 8 else 0.05
+
+
+def settings(dtype: np.dtype, tol: float | None, max_iter: int) -> tuple[Any, Any]:
+    """A user's `tol` and `max_iter`, checked and ready for a kernel."""
+    tol = default_tol(dtype) if tol is None else float(tol)
+    if not 0 < tol <= 1 or operator.index(max_iter) < 1:
+        raise ValueError(
+            f"tol must be in (0, 1] and max_iter at least 1, not {tol} and {max_iter}."
+        )
+    return dtype.type(tol), np.int32(max_iter)
 
 
 def tolerance(tol: ArrayLike, count: Float[Array, " fits"]) -> Float[Array, " fits"]:

@@ -130,6 +130,20 @@ class Labels(NamedTuple):
         parts = tuple(i if axis is None else axis.label(i) for axis, i in pairs)
         return repr(parts[0] if len(parts) == 1 else parts)
 
+    def choose(self, key: Any, batch: tuple[int, ...]) -> tuple[tuple[Any, ...], "Labels"]:
+        """An index into the batch's axes, and the labels that are left.
+
+        The key picks groups by label or mask; else columns likewise; else fits by position.
+        """
+        field = "columns" if self.groups is None else "groups"
+        if (axis := getattr(self, field)) is not None:
+            chosen, axis = axis.choose(key)
+            return (slice(None),) * (len(batch) - 1) + (chosen,), self._replace(**{field: axis})
+        if not batch:
+            raise TypeError("This result is a single fit, so it cannot be indexed.")
+        # Indexing positions, not leaves, keeps a key from reaching past the batch's axes.
+        return np.unravel_index(np.arange(math.prod(batch)).reshape(batch)[key], batch), self
+
     def table(self, batch: tuple[int, ...]) -> dict[str, np.ndarray]:
         """Columns that identify each fit of the flattened batch."""
         positions = np.indices(batch).reshape(len(batch), math.prod(batch))

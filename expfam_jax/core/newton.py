@@ -27,6 +27,8 @@ from expfam_jax.numerics.linalg import (
 
 _PATIENCE = 30  # trials in a row without progress, enough to shrink a step by 4³⁰
 _STREAK = 4  # moves with fading curvature that show a runaway, once it has ended in rounding
+_HASTY_STREAK = 12  # such moves, after which a hasty search gives up
+_STRAGGLERS = 1 / 6  # the share of a block that it gives up on sooner
 _LONG_RUN = 200  # a run that was cut off sooner may only have had far to go
 _CRAMPED = 0.1  # a step this short that leaves the domain has met a wall
 _PROBE = 4.0  # the length of the closing probe, in tolerances
@@ -51,6 +53,7 @@ class Outcome(NamedTuple):
     hessian: Matrix
     variance: Vector  # the diagonal of its inverse
     decrement: Float[Array, " fits"]  # infinite if the start was outside the domain
+    noise: Float[Array, " fits"]  # the part of the decrement that rounding can explain
     n_iter: Int[Array, " fits"]
     converged: Bool[Array, " fits"]
     undecided: Bool[Array, " fits"]  # it ended short of the minimum, and rounding is not to blame
@@ -64,7 +67,8 @@ class Outcome(NamedTuple):
         no, zero = jnp.zeros(like.shape, bool), jnp.zeros_like(like)
         none = entrywise(lambda entry: jnp.zeros(entry.shape, bool), point)
         vectors = point, point, columns(lambda unit: unit, point), point
-        return cls(point, zero, *vectors, zero, zero.astype(jnp.int32), no, no, no, no, no, none)
+        count = zero.astype(jnp.int32)
+        return cls(point, zero, *vectors, zero, zero, count, no, no, no, no, no, none)
 
 
 class _Iterate(NamedTuple):
@@ -209,6 +213,9 @@ def minimize(
     tolerance: Float[Array, " fits"],
     max_iter: Int[ArrayLike, ""],
     convex: bool = True,
+    probe: bool = True,
+    polish: float = 0.01,
+    hasty: bool = False,
     suspects: Vector | None = None,
     n_iter: Int[ArrayLike, " #fits"] = 0,
     ceiling: Float[Array, " fits"] | None = None,
@@ -220,12 +227,15 @@ def minimize(
     once and no fit waits for another's line search.
 
     A function that is not `convex` must give a positive definite matrix in the Hessian's place.
+    Without the closing `probe`, the caller must vouch for the answer. Where rounding allows, a run
+    goes on to the share `polish` of its tolerance; in float32, to the rounding. A `hasty` search
+    leaves runaways unfinished, so that they do not hold up the block.
+
     The rest serves `walls.minimize`: `n_iter` trials are spent already, and a start whose value is
     above `ceiling` counts as outside the domain.
     """
     objective = jax.jit(objective)  # so that the probe does not trace it again
-    # Where rounding allows, go on to this share of the tolerance; in float32, to the rounding.
-    polish = 0.01 if tolerance.dtype.itemsize == 8 else 0.0
+    polish *= tolerance.dtype.itemsize == 8
 
     def trial(state: _State) -> _State:
         old, first = state.current, state.n_iter == spent
@@ -256,6 +266,7 @@ def minimize(
         polished = (decrement <= jnp.maximum(polish * target, noise)) | ~progress
         drowned = (noise > target) & (decrement <= 30 * noise)
         stop = ((decrement <= target) & polished) | drowned | jnp.isinf(decrement)
+        stop |= hasty & (fading >= _HASTY_STREAK)
         blocked = None
         if suspects is not None:
             cramped = state.active & ~first & ~jnp.isfinite(new.at.value) & (length < _CRAMPED)
@@ -286,7 +297,14 @@ def minimize(
     origin = _Iterate(start, blank, zeros, far, zero)
     counts = count, count, count, count
     state = _State(origin, active, zero + 0.5, tolerance, far, spent, *counts, none)
-    state = lax.while_loop(lambda state: state.active.any(), trial, state)
+
+    def goes_on(state: _State) -> Bool[Array, ""]:
+        if not hasty:
+            return state.active.any()
+        promising = state.active & (state.fading < _STREAK - 1)
+        return promising.any() | (state.active.sum() > _STRAGGLERS * len(active))
+
+    state = lax.while_loop(goes_on, trial, state)
 
     last, cut_off = state.current, state.n_iter >= max_iter
     inverted = inverse(last.at.hessian, free)
@@ -294,7 +312,7 @@ def minimize(
     length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
     # Skew would pass for rounding, so where rounding leaves room the probe is shorter.
     length = jnp.clip(1e3 * last.noise, length / 16, length)
-    resolved = _probe(objective, last, inverted, free, rounding, length)
+    resolved = _probe(objective, last, inverted, free, rounding, length) if probe else True
     resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
     converged = resolved & (last.decrement <= state.tolerance)
     # The probe has vouched for the quadratic model, so its last step needs no evaluation.
@@ -307,6 +325,7 @@ def minimize(
         hessian=last.at.hessian,
         variance=diagonal(inverted),
         decrement=last.decrement,
+        noise=last.noise,
         n_iter=state.n_iter,
         converged=converged,
         undecided=~converged & resolved & (cut_off | (last.decrement > 1)),

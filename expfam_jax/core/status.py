@@ -31,9 +31,10 @@ class Status(enum.IntEnum):
 _ADVICE = {
     Status.CONVERGED: "The estimate is at the maximum.",
     Status.NO_MLE: (
-        "The likelihood has no maximum, as when all rows are equal, an outcome never occurs, or "
-        "a simpler family at this one's edge fits best. The numbers are limits. Add data, fit "
-        "that family, or pass prior=."
+        "The likelihood has no maximum inside the model, as when all rows are equal, an outcome "
+        "never occurs, the columns separate the outcomes, or a simpler family at this one's edge "
+        "fits best. The numbers are limits. Add data or fit that family; or pass prior= to fit, "
+        "and firth=True or l2= to glm."
     ),
     Status.NOT_IDENTIFIED: "The design is not of full rank. Drop the columns that got NaN.",
     Status.DEGENERATE: "Every restart drove the likelihood to +inf. Pass prior=, or lower k.",

@@ -62,8 +62,9 @@ def to_frame(table: Table, library: Any) -> Any:
     return nw.from_dict(columns, backend=library).to_native()
 
 
-def report(title: str, table: Table, notes: Sequence[str]) -> str:
+def report(title: str, table: Table, notes: Sequence[str], whole: bool = False) -> str:
+    rows = None if whole else _ROWS_SHOWN
     body = to_frame(table, "pandas").to_string(
-        index=False, max_rows=_ROWS_SHOWN, min_rows=10, max_cols=20, float_format="{:.6g}".format
+        index=False, max_rows=rows, min_rows=10, max_cols=20, float_format="{:.6g}".format
     )
     return _Text("\n".join([title, body, *notes]))

@@ -20,7 +20,7 @@ from expfam_jax.core.mode import Mode
 
 _TILE = 2**16  # the most numbers in a tile
 _LONGEST_WHOLE = 64  # tiles: a lane of a dense batch is not cut until it is longer
-_SMALL_JOB = 2**16  # rows: below this, padding costs less than compiling for each length
+SMALL_JOB = 2**16  # rows: below this, padding costs less than compiling for each length
 
 
 class Runs(NamedTuple):
@@ -62,6 +62,18 @@ class _Whole:
         return per_run, self.mode.floats(rows), None
 
 
+def cut_windows(mode: Mode, rows: Any, lane: Any, start: Any, width: int) -> Any:
+    """`rows[lane, start : start + width]` for each pair."""
+    if not mode.on_host:
+        corner, shape = (0 * start[0],) * (rows.ndim - 2), (1, width, *rows.shape[2:])
+        return jax.vmap(lambda i, j: lax.dynamic_slice(rows, (i, j, *corner), shape)[0])(
+            lane, start
+        )
+    shape = (len(rows), rows.shape[1] - width + 1, width, *rows.shape[2:])
+    strides = rows.strides[:2] + rows.strides[1:]
+    return np.lib.stride_tricks.as_strided(rows, shape, strides, writeable=False)[lane, start]
+
+
 @dataclasses.dataclass(frozen=True)
 class _Windows:
     mode: Mode
@@ -69,26 +81,10 @@ class _Windows:
 
     def __call__(self, source: PyTree, tiles: Int[np.ndarray, "tiles 5"]) -> tuple[PyTree, ...]:
         (per_run, rows), (lane, run, start, first, last) = source, tiles.T
-
-        def windows(a: Any) -> Any:
-            if not self.mode.on_host:
-                corner, shape = (0 * start[0],) * (a.ndim - 2), (1, self.width, *a.shape[2:])
-                return jax.vmap(lambda i, j: lax.dynamic_slice(a, (i, j, *corner), shape)[0])(
-                    lane, start
-                )
-            shape = (len(a), a.shape[1] - self.width + 1, self.width, *a.shape[2:])
-            strides = a.strides[:2] + a.strides[1:]
-            view = np.lib.stride_tricks.as_strided(a, shape, strides, writeable=False)
-            return view[lane, start].astype(self.mode.dtype, copy=False)
-
+        cut = jax.tree.map(lambda a: cut_windows(self.mode, a, lane, start, self.width), rows)
         position = np.arange(self.width)
         present = (position >= first[:, None]) & (position < last[:, None])
-        return jax.tree.map(lambda a: a[lane, run], per_run), jax.tree.map(windows, rows), present
-
-
-class _RowWindows(_Windows):
-    def __call__(self, source: PyTree, tiles: Int[np.ndarray, "tiles 5"]) -> tuple[PyTree, ...]:
-        return super().__call__(source, tiles)[1:]
+        return jax.tree.map(lambda a: a[lane, run], per_run), self.mode.floats(cut), present
 
 
 def _tiles(
@@ -106,12 +102,14 @@ def _width(sizes: Int[np.ndarray, " runs"], lanes: int, widest: int) -> int:
     longest, total = sizes.max(initial=1), sizes.sum()
     for base in (4, 2):
         width = max(4, next_power(base, longest))
-        if width <= widest and lanes * len(sizes) * width <= max(2 * lanes * total, 4 * _SMALL_JOB):
+        if width <= widest and lanes * len(sizes) * width <= max(2 * lanes * total, 4 * SMALL_JOB):
             return width
     return min(widest, max(4, next_power(2, total / max(len(sizes), 1) / 4)))
 
 
-def _lengthen(xp: Any, rows: Any, length: int) -> Any:
+def lengthen(xp: Any, rows: Any, length: int) -> Any:
+    if rows.shape[1] == length:
+        return rows
     missing = xp.zeros((len(rows), length - rows.shape[1], *rows.shape[2:]), rows.dtype)
     return xp.concatenate([rows, missing], axis=1)
 
@@ -123,7 +121,7 @@ def _by_tiles(
     lanes, length = jax.tree.leaves(rows)[0].shape[:2]
     width = _width(sizes, lanes, reduction.widest)
     if length < width:
-        rows, length = jax.tree.map(lambda a: _lengthen(mode.xp, a, width), rows), width
+        rows, length = jax.tree.map(lambda a: lengthen(mode.xp, a, width), rows), width
     counts = np.maximum(1, -(-sizes // width))
     run, ends = np.repeat(np.arange(len(sizes)), counts), sizes.cumsum()
     begin = (ends - sizes)[run] + width * (np.arange(len(run)) - (counts.cumsum() - counts)[run])
@@ -153,42 +151,6 @@ def _whole(mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree, part
     return reshape_batch(reduced, 1, (lanes, parts))
 
 
-def map_runs(
-    mode: Mode, kernel: Reduction, rows: PyTree, runs: Runs, shared: tuple[PyTree, ...]
-) -> PyTree:
-    """`kernel(*static, rows, present, *shared)` with each run whole, for a fit with no summary.
-
-    Runs of about one length go together, so none is padded to over four times its own.
-    """
-    if runs.order is not None:
-        rows = jax.tree.map(lambda a: a.take(runs.order, axis=1), rows)
-    lanes, length = jax.tree.leaves(rows)[0].shape[:2]
-
-    def run(fits: tuple[PyTree, ...], width: int, **gathering: Any) -> PyTree:
-        cost = width * kernel.row_cost
-        found = map_fits(
-            mode, kernel.kernel, fits, cost=cost, static=kernel.static, shared=shared, **gathering
-        )
-        return reshape_batch(found, 1, (lanes, len(jax.tree.leaves(found)[0]) // max(lanes, 1)))
-
-    if len(runs.sizes) == 1 and length and (lanes * length > _SMALL_JOB or not mode.on_host):
-        return run((mode.floats(rows), None), length)
-    widths = 4 ** np.ceil(np.log2(np.maximum(runs.sizes, 16)) / 2).astype(int)
-    widths = np.where(
-        widths > _SMALL_JOB, 2 ** np.ceil(np.log2(runs.sizes + 1)).astype(int), widths
-    )
-    if length < (widest := widths.max(initial=16)):
-        rows, length = jax.tree.map(lambda a: _lengthen(mode.xp, a, widest), rows), widest
-    ends, parts = runs.sizes.cumsum(), []
-    for width in np.unique(widths).tolist() or [16]:
-        [chosen] = np.nonzero(widths == width)
-        begin = (ends - runs.sizes)[chosen]
-        tiles = _tiles(lanes, chosen, begin, ends[chosen], length - width)
-        parts.append(run((tiles,), width, gather=_RowWindows(mode, width), source=(None, rows)))
-    back = np.argsort(np.argsort(widths, kind="stable"))
-    return jax.tree.map(lambda *a: mode.xp.concatenate(a, axis=1)[:, back], *parts)
-
-
 def reduce_runs(
     mode: Mode, first: Reduction, then: Reduction, per_run: PyTree, rows: PyTree, runs: Runs
 ) -> PyTree:
@@ -199,9 +161,7 @@ def reduce_runs(
     if runs.order is not None:
         rows = jax.tree.map(lambda a: a.take(runs.order, axis=1), rows)
     lanes, length = jax.tree.leaves(rows)[0].shape[:2]
-    dense = (
-        len(runs.sizes) == 1 and length > 0 and (lanes * length > _SMALL_JOB or not mode.on_host)
-    )
+    dense = len(runs.sizes) == 1 and length > 0 and (lanes * length > SMALL_JOB or not mode.on_host)
     if dense and length <= first.widest * (1 if lanes == 1 else _LONGEST_WHOLE):
         return _whole(mode, first, per_run, rows, 1)
     if dense and lanes == 1:

@@ -11,10 +11,31 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import Mean, MeanForm, weigh
 from expfam_jax.numerics.special.gamma import betaln
 from expfam_jax.numerics.special.incomplete import Tails, log_beta_tails
 from expfam_jax.numerics.special.logexp import softplus
-from expfam_jax.numerics.special.poisson import log_binomial
+from expfam_jax.numerics.special.poisson import half_deviance, log_binomial
+
+
+def _half_deviance(y: Array, mean: Mean) -> Array:
+    p, q = mean.value, jnp.exp(mean.log_complement)
+    gap = jnp.where(y < 0.5, y - p, q - (1 - y))
+    between = half_deviance(y, p, gap) + half_deviance(1 - y, q, -gap)
+    # A probability that underflows still has a logarithm.
+    return jnp.where(y == 0, -mean.log_complement, jnp.where(y == 1, -mean.log, between))
+
+
+_SHARES = MeanForm(
+    link="logit",
+    deviation=lambda mean: jnp.exp((mean.log + mean.log_complement) / 2),
+    half_deviance=_half_deviance,
+    saturated=lambda y, dispersion: log_binomial(y / dispersion, (1 - y) / dispersion, y, 1 - y),
+    loss=lambda y, mean: -weigh(y, mean.log) - weigh(1 - y, mean.log_complement),
+    canonical="logit",
+    dispersion=1.0,
+    high=1.0,
+)
 
 
 def _successes(trials: Any, **particular: Any) -> Family:
@@ -29,6 +50,7 @@ def _successes(trials: Any, **particular: Any) -> Family:
         boundary=Boundary(
             lambda t, low, high: (t == 0) & (high <= 0) | (t == trials) & (low >= trials)
         ),
+        regression=_SHARES._replace(trials=trials),
         **particular,
     )
 

@@ -10,11 +10,12 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import Mean, MeanForm, weigh
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import betaln, gammaln
 from expfam_jax.numerics.special.incomplete import log_beta_tails, log_gamma_tails, with_complement
-from expfam_jax.numerics.special.logexp import log1mexp
-from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
+from expfam_jax.numerics.special.logexp import log1mexp, log_logistic
+from expfam_jax.numerics.special.poisson import half_deviance, log_binomial, log_poisson
 
 _NEEDS_A_SIZE = (
     "With its size free, the negative binomial is not an exponential family, so it has no A, "
@@ -38,6 +39,15 @@ def poisson() -> Family:
         closed_form=lambda t: {"rate": t},
         boundary=Boundary.least(0),
         log_tails=lambda eta, x: log_gamma_tails(x + 1, jnp.exp(eta), eta)[::-1],
+        regression=MeanForm(
+            link="log",
+            deviation=lambda mean: jnp.sqrt(mean.value),
+            half_deviance=lambda y, mean: half_deviance(y, mean.value, y - mean.value),
+            saturated=lambda y, _: log_poisson(y, y),
+            loss=lambda y, mean: mean.value - weigh(y, mean.log),
+            canonical="log",
+            dispersion=1.0,
+        ),
     )
 
 
@@ -63,13 +73,34 @@ def geometric() -> Family:
     )
 
 
+def _of_known_size(r: Any) -> MeanForm:
+    """A row is y successes and r failures, with the log odds log(μ / r)."""
+
+    def loss(y: Array, mean: Mean) -> Array:
+        log_p, log_q = log_logistic(mean.log - jnp.log(r))
+        return -weigh(y, log_p) - r * log_q
+
+    def half(y: Array, mean: Mean) -> Array:
+        ratio, gap = (y + r) / (mean.value + r), (y - mean.value) * (r / (mean.value + r))
+        return half_deviance(y, mean.value * ratio, gap) + half_deviance(r, r * ratio, -gap)
+
+    return MeanForm(
+        link="log",
+        deviation=lambda mean: jnp.sqrt(mean.value) * jnp.sqrt(1 + mean.value / r),
+        half_deviance=half,
+        saturated=lambda y, _: log_binomial(y, r, y / (y + r), r / (y + r)) - jnp.log1p(y / r),
+        loss=loss,
+        dispersion=1.0,
+    )
+
+
 @family_factory(size=support.interval(0))
 def negative_binomial(size: ArrayLike | None = None) -> Family:
     """Parameter `mean`, and `size` if it is not given, for whole x ≥ 0. T = x, and the variance is
     mean + mean² / size.
 
     η = log(mean / (mean + size)). With the size free there is no A and no summary, so only `fit`
-    takes the family. The result's own `family` has the fitted size, and its methods work.
+    and `glm` take the family. The result's own `family` has the fitted size, and its methods work.
     """
     if size is None:
         return Family(jnp.exp, lambda x: x, support=support.integers(0), profile=_NEEDS_A_SIZE)
@@ -98,6 +129,7 @@ def negative_binomial(size: ArrayLike | None = None) -> Family:
         log_tails=lambda eta, x: log_beta_tails(
             r, x + 1, -jnp.expm1(eta), jnp.exp(eta), log1mexp(eta), eta
         ),
+        regression=_of_known_size(r),
     )
 
 

@@ -29,6 +29,7 @@ def on_curve(curve: Curve) -> Definition:
         boundary=None,
         log_density=None,
         factors=None,
+        regression=None,
     )
 
 

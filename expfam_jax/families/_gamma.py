@@ -13,8 +13,10 @@ from expfam_jax.core.centring import Centring, Params
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import MeanForm
 from expfam_jax.numerics.special.gamma import gammaln
 from expfam_jax.numerics.special.incomplete import Tails, log_gamma_tails
+from expfam_jax.numerics.special.poisson import deviance, log_poisson
 from expfam_jax.numerics.special.series import polynomial
 
 _Pair = tuple[Array, Array]
@@ -23,6 +25,16 @@ _Pair = tuple[Array, Array]
 _CORRECTION = (
     *(1.0, 0.0, 0.02812, 0.015225, 0.111026, -0.634697),
     *(1.991155, -4.001963, 4.656571, -2.937112, 0.741576),
+)
+
+# The dispersion is 1 / shape.
+_BY_MEAN = MeanForm(
+    link="inverse",
+    deviation=lambda mean: mean.value,
+    half_deviance=lambda y, mean: deviance(jnp.ones_like(y), y / mean.value, 1 - y / mean.value),
+    saturated=lambda y, phi: log_poisson(1 / phi, 1 / phi) - jnp.log(phi) - jnp.log(y),
+    loss=lambda y, mean: y * jnp.exp(-mean.log) + mean.log,
+    canonical="inverse",
 )
 
 
@@ -99,6 +111,7 @@ def _power_is_gamma(
             location=lambda p: root(p["shape"] / rate_of(p), power),
         ),
         log_tails=lambda eta, x: power_tails(power, shape_of(eta), -eta[1], x),
+        regression=_BY_MEAN if power == 1 else None,
     )
 
 

@@ -8,6 +8,7 @@ from expfam_jax.core.centring import Centring, Params
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import MeanForm
 from expfam_jax.families._normal import HALF_LOG_2PI
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.erf import erfcx
@@ -66,6 +67,13 @@ def inverse_gaussian() -> Family:
             log_base_measure=lambda t, _, scale: -1.5 * jnp.log(scale),
         ),
         log_tails=_log_tails,
+        regression=MeanForm(  # the dispersion is 1 / shape
+            link="inverse_squared",
+            deviation=lambda mean: mean.value * jnp.sqrt(mean.value),
+            half_deviance=lambda y, mean: (y * jnp.exp(-mean.log) - 1) ** 2 / (2 * y),
+            saturated=lambda y, phi: -jnp.log(phi) / 2 - 1.5 * jnp.log(y) - HALF_LOG_2PI,
+            canonical="inverse_squared",
+        ),
     )
 
 

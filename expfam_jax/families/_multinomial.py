@@ -14,6 +14,7 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import Categories
 from expfam_jax.core.measure import Density
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.linalg import add_entries
@@ -60,6 +61,7 @@ def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> 
         ranges={"p": "probability"},
         closed_form=lambda t: {"p": shares(t)},
         boundary=Boundary(lambda t, *ends: (t == 0).any() | lacks_last(t, *ends), limit),
+        regression=Categories(k),
         **particular,
     )
 

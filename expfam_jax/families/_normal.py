@@ -13,6 +13,7 @@ from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import MeanForm
 from expfam_jax.numerics.special.erf import log_normal_tails
 from expfam_jax.numerics.special.incomplete import Tails
 
@@ -53,6 +54,15 @@ _SHARED: dict[str, Any] = {
     "boundary": Boundary.constant_data(),
 }
 
+_BY_MEAN = MeanForm(
+    link="identity",
+    deviation=lambda mean: jnp.ones_like(mean.value),
+    half_deviance=lambda y, mean: (y - mean.value) ** 2 / 2,
+    saturated=lambda y, variance: -jnp.log(variance) / 2 - HALF_LOG_2PI,
+    canonical="identity",
+    low=-math.inf,
+)
+
 
 def _of_known_variance(v: Any) -> Family:
     return Family(
@@ -75,6 +85,7 @@ def _of_known_variance(v: Any) -> Family:
         ),
         log_tails=lambda eta, x: log_normal_tails((x - v * eta) / jnp.sqrt(v)),
         inverse_cdf=lambda eta, q: v * eta + jnp.sqrt(v) * ndtri(q),
+        regression=_BY_MEAN._replace(dispersion=v),
     )
 
 
@@ -99,6 +110,7 @@ def normal(variance: ArrayLike | None = None) -> Family:
         ),
         log_tails=_log_tails,
         inverse_cdf=_inverse_cdf,
+        regression=_BY_MEAN,
         **_SHARED,
     )
 

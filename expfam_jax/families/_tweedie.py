@@ -11,6 +11,7 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.core.form import Mean, MeanForm, weigh
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.poisson import log_poisson
 from expfam_jax.numerics.special.series import is_double
@@ -31,15 +32,41 @@ def _log_saturated(x: Float[Array, ""], power: Any, dispersion: Any) -> Float[Ar
     return jax.nn.logsumexp(logs) + jnp.log(stride * shape) - jnp.log(x)
 
 
+def _by_mean(p: Any, dispersion: Any) -> MeanForm:
+    def loss(y: Array, mean: Mean) -> Array:
+        falling = weigh(y, jnp.exp((1 - p) * mean.log))
+        return jnp.exp((2 - p) * mean.log) / (2 - p) - falling / (1 - p)
+
+    def half_deviance(y: Array, mean: Mean) -> Array:
+        some = jnp.where(y > 0, y, 1)
+        u = jnp.log(mean.value / some)  # in which the terms do not cancel near the mean
+        gap = jnp.expm1((2 - p) * u) / (2 - p) - jnp.expm1((1 - p) * u) / (1 - p)
+        return jnp.where(y > 0, some ** (2 - p) * gap, jnp.exp((2 - p) * mean.log) / (2 - p))
+
+    def saturated(y: Array, phi: Array) -> Array:
+        return jnp.where(y > 0, _log_saturated(jnp.where(y > 0, y, 1), p, phi), 0)
+
+    return MeanForm(
+        link="log",
+        deviation=lambda mean: jnp.exp(p / 2 * mean.log),
+        half_deviance=half_deviance,
+        saturated=jnp.vectorize(saturated),
+        loss=loss,
+        dispersion=dispersion,
+    )
+
+
 @family_factory(power=support.interval(1, 2), dispersion=support.interval(0))
-def tweedie(power: ArrayLike, dispersion: ArrayLike = 1.0) -> Family:
+def tweedie(power: ArrayLike, dispersion: ArrayLike | None = None) -> Family:
     """Parameter `mean`, for x ≥ 0 with a mass at 0. T = x, and the variance is dispersion ·
     mean^power for 1 < power < 2.
 
-    The powers 1, 2 and 3 are `poisson`, `gamma` and `inverse_gaussian`.
+    A dispersion that is not given is 1, except that `glm` estimates it. The powers 1, 2 and 3 are
+    `poisson`, `gamma` and `inverse_gaussian`.
     """
     p: Any = power
-    phi: Any = dispersion
+    phi: Any = 1.0 if dispersion is None else dispersion
+    form = _by_mean(p, dispersion)
 
     def mean(eta: Array) -> Array:
         return jnp.exp(jnp.log((1 - p) * phi * eta) / (1 - p))
@@ -51,12 +78,7 @@ def tweedie(power: ArrayLike, dispersion: ArrayLike = 1.0) -> Family:
         return jnp.exp(jnp.log((1 - p) * phi * eta) * ((2 - p) / (1 - p))) / ((2 - p) * phi)
 
     def log_density(eta: Array, x: Array) -> Array:
-        some = jnp.where(x > 0, x, 1)
-        # Half the unit deviance, in the log of mean / x so that it does not cancel near the mean.
-        u = jnp.log(mean(eta) / some)
-        gap = jnp.expm1((2 - p) * u) / (2 - p) - jnp.expm1((1 - p) * u) / (1 - p)
-        value = _log_saturated(some, p, phi) - some ** (2 - p) / phi * gap
-        return jnp.where(x > 0, value, -log_partition(eta))
+        return form.saturated(x, phi) - form.half_deviance(x, Mean.of(mean(eta))) / phi
 
     def log_base_measure(x: Array) -> Array:
         some = jnp.where(x > 0, x, 1)
@@ -81,5 +103,6 @@ def tweedie(power: ArrayLike, dispersion: ArrayLike = 1.0) -> Family:
         ranges={"mean": "positive"},
         closed_form=lambda t: {"mean": t},
         boundary=Boundary.least(0),
+        regression=form,
         row_work=64,
     )

@@ -1,7 +1,6 @@
 """`fit`: maximum likelihood for a batch of samples."""
 
 import math
-import operator
 from typing import Any
 
 import jax
@@ -79,15 +78,6 @@ def _fit_block(
     )
 
 
-def _settings(mode: Mode, tol: float | None, max_iter: int) -> tuple[Any, Any]:
-    tol = inversion.default_tol(mode.dtype) if tol is None else float(tol)
-    if not 0 < tol <= 1 or operator.index(max_iter) < 1:
-        raise ValueError(
-            f"tol must be in (0, 1] and max_iter at least 1, not {tol} and {max_iter}."
-        )
-    return mode.dtype.type(tol), np.int32(max_iter)
-
-
 def _fit_summary(
     mode: Mode, summary: Summary, prior: Batched | None, settings: tuple[Any, Any]
 ) -> FitResult:
@@ -152,7 +142,7 @@ def fit(
     """
     require_family(family, profile=prior is None and not isinstance(x, Summary))
     with enter(family, x, weights, groups, prior) as mode:
-        settings, sample, priors = _settings(mode, tol, max_iter), None, None
+        settings, sample, priors = inversion.settings(mode.dtype, tol, max_iter), None, None
         if not isinstance(x, Summary):
             sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
         elif any(given is not None for given in (weights, groups, data)):

@@ -21,16 +21,17 @@ from expfam_jax.core.centring import Frame
 from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import gate, nan_unless
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.runs import Kernel, Table
 from expfam_jax.core.search import status_of
 from expfam_jax.core.status import Status
-from expfam_jax.core.tiles import Reduction, map_runs
+from expfam_jax.core.tiles import SMALL_JOB
 from expfam_jax.families import negative_binomial
 from expfam_jax.mle.moments import kept_rows
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import Sample
 from expfam_jax.mle.uncertainty import Fitted
-from expfam_jax.numerics.special.gamma import stirling_error
-from expfam_jax.numerics.special.poisson import deviance
+from expfam_jax.numerics.refine import as_root
+from expfam_jax.numerics.special.poisson import overdispersion_gain
 
 _Rows = Float[Array, "fits n"]
 _PerFit = Float[Array, " fits"]
@@ -38,9 +39,7 @@ _PerFit = Float[Array, " fits"]
 
 def _loss(alpha: _PerFit, x: _Rows, share: _Rows, mean: _PerFit) -> _PerFit:
     """The mean log-likelihood under the Poisson less that at α, in terms that vanish with α."""
-    size, mean = 1 / alpha[:, None], mean[:, None]
-    gain = deviance(x + size, mean + size, x - mean) - jnp.log1p(x * alpha[:, None]) / 2
-    return -(share * (gain + (stirling_error(x + size) - stirling_error(size)))).sum(1)
+    return -(share * overdispersion_gain(x, mean[:, None], alpha[:, None])).sum(1)
 
 
 def _with_slope(alpha: _PerFit, *data: Array) -> tuple[_PerFit, _PerFit]:
@@ -67,9 +66,11 @@ def _fit_block(
     traced: bool,
     rows: tuple[_Rows, _Rows | None],
     present: Bool[Array, "fits n"] | None,
-    tol: Float[Array, ""],
-    max_iter: Int[Array, ""],
-) -> tuple[Family, Fitted]:
+    settings: tuple[Float[Array, "1"], Int[Array, "1"]],
+) -> tuple[tuple[Family, Fitted], None]:
+    tol, max_iter = (setting[0] for setting in settings)
+    present = None if present is None else jnp.broadcast_to(present, rows[0].shape)
+
     def prepare(rows: Any) -> tuple[Array, ...]:
         x, weights = jax.vmap(functools.partial(kept_rows, omit))(rows, present)
         weights = jnp.ones_like(x) if weights is None else weights
@@ -99,12 +100,7 @@ def _fit_block(
     if traced:
         weight, *data = prepare(gate(status == Status.CONVERGED, rows))
         count, (x, share, mean) = jnp.where(valid, weight, count), data
-        alpha = lax.custom_root(
-            lambda alpha: _with_slope(alpha, *data)[1],
-            alpha,
-            lambda _, at: at,
-            lambda linear, value: value / linear(jnp.ones_like(value)),
-        )
+        alpha = as_root(lambda alpha: _with_slope(alpha, *data)[1], alpha)
     curvature = _with_curvature(alpha, x, share, mean)[2]
     size = jnp.where(exists, 1 / alpha, jnp.where(mean > 0, jnp.inf, jnp.nan))
     errors = OrderedDict(
@@ -137,13 +133,16 @@ def _fit_block(
         free=(free, free),
         errors=errors,
     )
-    return jax.tree.map(lambda size: jnp.where(speaks, size, jnp.nan), family), fitted
+    return (jax.tree.map(lambda size: jnp.where(speaks, size, jnp.nan), family), fitted), None
 
 
 def fit_with_size(mode: Mode, sample: Sample, settings: tuple[Any, Any]) -> FitResult:
     """The result's family is that of the fitted size, so that its methods take `eta`."""
-    rows = reshape_batch((sample.x, sample.weights), len(sample.lanes), (math.prod(sample.lanes),))
-    kernel = Reduction(_fit_block, (sample.omit, mode.traced), row_cost=4)
-    found = map_runs(mode, kernel, rows, sample.runs, shared=settings)
-    family, fitted = reshape_batch(found, 2, sample.batch)
+    lanes, (sizes, order) = math.prod(sample.lanes), sample.runs
+    rows = reshape_batch(mode.floats((sample.x, sample.weights)), len(sample.lanes), (lanes,))
+    rows = rows if order is None else jax.tree.map(lambda a: a.take(order, axis=1), rows)
+    table = Table(mode, rows, lanes, sizes, mode.on_host and lanes * sizes.sum() <= SMALL_JOB)
+    kernel = Kernel(_fit_block, (sample.omit, mode.traced), lambda width: 4 * width)
+    found, _ = table.map(kernel, tuple(setting[None] for setting in settings))
+    family, fitted = reshape_batch(found, 1, sample.batch)
     return FitResult(family, fitted, sample.labels)

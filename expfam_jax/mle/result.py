@@ -27,7 +27,7 @@ from expfam_jax.mle.uncertainty import Fitted
 
 
 class Estimate(NamedTuple):
-    """A function of η at the fit, with its delta-method error and Wald interval."""
+    """A function of a fit's parameters, with its delta-method error and Wald interval."""
 
     value: PyTree
     stderr: PyTree
@@ -35,10 +35,15 @@ class Estimate(NamedTuple):
     high: PyTree
 
 
-def _normal_quantile(level: float) -> float:
+def tail_of(level: float) -> float:
+    """The probability that a two-sided interval leaves out on each side."""
     if not 0 < level < 1:
         raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
-    return -statistics.NormalDist().inv_cdf((1 - level) / 2)
+    return (1 - level) / 2
+
+
+def _normal_quantile(level: float) -> float:
+    return -statistics.NormalDist().inv_cdf(tail_of(level))
 
 
 @jax.tree_util.register_dataclass
@@ -206,18 +211,7 @@ class FitResult:
 
     def __getitem__(self, key: Any) -> "FitResult":
         """Groups by label or mask; else columns likewise; else part of the batch by index."""
-        labels, place = self._labels, key if isinstance(key, tuple) else (key,)
-        field = "columns" if labels.groups is None else "groups"
-        if (axis := getattr(labels, field)) is not None:
-            chosen, axis = axis.choose(key)
-            place = (slice(None),) * (self.status.ndim - 1) + (chosen,)
-            labels = labels._replace(**{field: axis})
-        elif self.status.ndim == 0:
-            raise TypeError("This result is a single fit, so it cannot be indexed.")
-        else:
-            # Indexing positions, not leaves, keeps a key from reaching past the batch's axes.
-            positions = np.arange(self.status.size).reshape(self.status.shape)[place]
-            place = np.unravel_index(positions, self.status.shape)
+        place, labels = self._labels.choose(key, self.status.shape)
         family, fit = jax.tree.map(lambda leaf: leaf[place], (self.family, self._fit))
         return FitResult(family, fit, labels)
 

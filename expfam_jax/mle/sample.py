@@ -32,26 +32,31 @@ class Sample(NamedTuple):
         return self.lanes if self.labels.groups is None else (*self.lanes, len(self.runs.sizes))
 
 
-def _weights(mode: Mode, weights: Any, rows: int, columns: Axis | None) -> Any:
-    table = intake.as_table(weights)
+def per_row(mode: Mode, value: Any, role: str, rows: int, columns: Axis | None) -> Any:
+    """A number for each row, or one for all. A frame holds those of each of the `columns`."""
+    table = intake.as_table(value)
     if not intake.is_frame(table):
-        weights = intake.numbers(mode, weights, "weights")
+        value = intake.numbers(mode, value, role)
     elif len(table.columns) == 1:
-        weights = intake.numbers(mode, table, "weights")[:, 0]
+        value = intake.numbers(mode, table, role)[:, 0]
     elif columns is None:
-        raise ValueError("weights is a frame of several columns, but x is not a frame of fits.")
+        raise ValueError(f"{role} is a frame of several columns, but the data are not one of fits.")
     else:
-        weights = intake.numbers(
-            mode, intake.in_order(table, columns.labels.tolist(), "weights"), "weights"
-        ).T
-    if weights.ndim and weights.shape[-1] != rows:
+        value = intake.numbers(mode, intake.in_order(table, columns.labels.tolist(), role), role).T
+    if value.ndim and value.shape[-1] != rows:
         raise ValueError(
-            f"weights must end in an axis of {rows}, one per row, but has shape {weights.shape}."
+            f"{role} must end in an axis of {rows}, one per row, but has shape {value.shape}."
         )
-    return weights
+    return value
 
 
-def _group(groups: Any, rows: int, omit: bool) -> tuple[Runs, Axis]:
+def omits(nan_policy: NanPolicy) -> bool:
+    if nan_policy not in get_args(NanPolicy):
+        raise ValueError(f"nan_policy must be 'raise' or 'omit', not {nan_policy!r}.")
+    return nan_policy == "omit"
+
+
+def read_groups(groups: Any, rows: int, omit: bool) -> tuple[Runs, Axis]:
     if any(
         isinstance(part, jax.core.Tracer)
         for part in (groups if isinstance(groups, tuple) else [groups])
@@ -69,9 +74,7 @@ def _group(groups: Any, rows: int, omit: bool) -> tuple[Runs, Axis]:
 def read_sample(
     mode: Mode, family: Family, x: Any, weights: Any, groups: Any, nan_policy: NanPolicy, data: Any
 ) -> Sample:
-    if nan_policy not in get_args(NanPolicy):
-        raise ValueError(f"nan_policy must be 'raise' or 'omit', not {nan_policy!r}.")
-    omit, ndim = nan_policy == "omit", family.event_ndim
+    omit, ndim = omits(nan_policy), family.event_ndim
     x, weights, groups = (intake.column(data, value) for value in (x, weights, groups))
     x = intake.as_pairs(x) if family.definition.is_complex else x
     table = intake.as_table(x)
@@ -90,7 +93,7 @@ def read_sample(
     *lanes, rows = x.shape[: x.ndim - ndim]
     event, shapes = x.shape[x.ndim - ndim :], [tuple(lanes)]
     if weights is not None:
-        weights = _weights(mode, weights, rows, labels.columns)
+        weights = per_row(mode, weights, "weights", rows, labels.columns)
         shapes.append(weights.shape[:-1])
     fixed = Batched.scalars(family).shapes()
     if rows > 1 and groups is None and (rows,) in fixed and rows not in lanes[-1:]:
@@ -100,7 +103,7 @@ def read_sample(
         )
     runs = Runs(np.array([rows]))
     if groups is not None:
-        runs, axis = _group(groups, rows, omit)
+        runs, axis = read_groups(groups, rows, omit)
         labels = labels._replace(groups=axis)
         if any(shape[-1:] not in ((), (1,), (len(axis),)) for shape in fixed):
             raise ValueError(

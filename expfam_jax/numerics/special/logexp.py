@@ -1,6 +1,7 @@
 """log(1 + eˣ) and log(1 − eˣ), with derivatives written as products so that none cancels."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +36,33 @@ _sigmoid.defjvps(lambda tangent, _, x: _sigmoid(x) * _sigmoid(-x) * tangent)
 _softplus.defjvps(lambda tangent, _, x: _sigmoid(x) * tangent)
 _odds.defjvps(lambda tangent, odds, _: odds * (1 + odds) * tangent)
 _log1mexp.defjvps(lambda tangent, _, x: -_odds(x) * tangent)
+
+
+@jax.custom_jvp
+def logistic(x: Float[Array, "*b"]) -> tuple[Float[Array, "*b"], Float[Array, "*b"]]:
+    """The probability whose log odds are x, and its complement, from one exponential."""
+    odds = jnp.exp(-jnp.abs(x))
+    larger = 1 / (1 + odds)
+    return jnp.where(x > 0, larger, odds * larger), jnp.where(x > 0, odds * larger, larger)
+
+
+@jax.custom_jvp
+def log_logistic(x: Float[Array, "*b"]) -> tuple[Float[Array, "*b"], Float[Array, "*b"]]:
+    """The logarithms of both."""
+    excess = jnp.log1p(jnp.exp(-jnp.abs(x)))
+    return jnp.minimum(x, 0) - excess, -jnp.maximum(x, 0) - excess
+
+
+@logistic.defjvp
+def _logistic_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    p, q = logistic(*primals)
+    return (p, q), (p * q * tangents[0], -p * q * tangents[0])
+
+
+@log_logistic.defjvp
+def _log_logistic_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Any, Any]:
+    p, q = logistic(*primals)
+    return log_logistic(*primals), (q * tangents[0], -p * tangents[0])
 
 
 def softplus(x: Float[ArrayLike, "*b"]) -> Float[Array, "*b"]:

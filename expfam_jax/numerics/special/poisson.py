@@ -17,6 +17,22 @@ def deviance(k: Float[Array, "*#b"], rate: Float[Array, "*#b"], gap: Array) -> F
     return jnp.where(jnp.abs(v) < 0.2, series, k * jnp.log(k / rate) - gap)
 
 
+def half_deviance(k: Array, rate: Array, gap: Array) -> Array:
+    """`deviance`, for a k that may be 0."""
+    some = k > 0
+    return jnp.where(some, deviance(jnp.where(some, k, 1), jnp.where(some, rate, 1), gap), rate)
+
+
+def overdispersion_gain(k: Array, mean: Array, alpha: Array) -> Array:
+    """The negative binomial's log-probability less the Poisson's, in terms that vanish with α.
+
+    α is 1 / size.
+    """
+    size = 1 / alpha
+    gain = deviance(k + size, mean + size, k - mean) - jnp.log1p(k * alpha) / 2
+    return gain + (stirling_error(k + size) - stirling_error(size))
+
+
 def log_poisson(k: Float[Array, "*#b"], rate: Float[Array, "*#b"]) -> Float[Array, "*b"]:
     """log(rateᵏ e^−rate / Γ(k + 1)), for any real k ≥ 0."""
     # Both are replaced at k = 0, so that no NaN reaches a gradient.

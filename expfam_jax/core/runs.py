@@ -1,0 +1,160 @@
+"""Running a kernel on whole runs of rows, for fits that have no summary.
+
+A table has lanes of rows, and each lane is cut into the same runs. Fits are numbered lane by lane.
+An array that all the fits share leads with an axis of length 1, and reaches the kernel so.
+"""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Int, PyTree
+
+from expfam_jax.core.batching import map_fits, next_power
+from expfam_jax.core.mode import Mode
+from expfam_jax.core.tiles import SMALL_JOB, cut_windows, lengthen
+
+_NARROWEST = 16
+
+
+class Kernel(NamedTuple):
+    """`function(*static, rows, present, per_fit)` gives a block's results per fit and per row.
+
+    `present` masks the rows, or is None. `cost` takes the rows in a fit to the numbers it holds.
+    """
+
+    function: Callable[..., tuple[PyTree, PyTree]]
+    static: tuple[Hashable, ...]
+    cost: Callable[[int], int]
+
+
+def _split(tree: PyTree) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
+    """How to join them again, the leaves that differ by fit, and the shared ones."""
+    leaves, structure = jax.tree.flatten(tree)
+    varies = tuple(len(leaf) != 1 for leaf in leaves)
+    own, common = ([a for a in leaves if (len(a) != 1) == wanted] for wanted in (True, False))
+    return (structure, varies), own, common
+
+
+def _joined(
+    function: Callable[..., PyTree], static: Any, layout: Any, own: Any, index: Any, common: Any
+) -> PyTree:
+    (structure, varies), parts = layout, (iter(common), iter(own))
+    found = function(*static, *structure.unflatten(next(parts[v]) for v in varies))
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (len(index), *a.shape[1:])), found)
+
+
+def _pick(source: Any, lane: Any, position: Any) -> tuple[Any, ...]:
+    rows, per_fit = source
+    return [*(a[lane] for a in rows), *(a[position] for a in per_fit)], position
+
+
+@dataclasses.dataclass(frozen=True)
+class _Windows:
+    mode: Mode
+    width: int
+
+    def __call__(self, source: Any, tiles: Int[np.ndarray, "fits 5"]) -> tuple[Any, ...]:
+        (rows, per_fit), (lane, position, start, first, last) = source, tiles.T
+        cut = [cut_windows(self.mode, a, lane * (len(a) > 1), start, self.width) for a in rows]
+        place = np.arange(self.width)
+        present = (place >= first[:, None]) & (place < last[:, None])
+        return [*cut, present, *(a[position] for a in per_fit)], position
+
+
+def put(array: Any, index: Any, values: Any) -> Any:
+    """The array with these entries replaced; a NumPy array is changed in place."""
+    if isinstance(array, jax.Array):
+        return array.at[index].set(values)
+    array[index] = values
+    return array
+
+
+def _widths(sizes: Int[np.ndarray, " fits"]) -> Int[np.ndarray, " fits"]:
+    """Few widths, since each is compiled: powers of 4, and none so narrow as to save nothing."""
+    least = min(next_power(4, SMALL_JOB / len(sizes) / 4), sizes.max())
+    bits = np.ceil(np.log2(np.maximum(sizes, max(least, _NARROWEST)))).astype(int)
+    return 2 ** np.where(2**bits > SMALL_JOB, bits, bits + bits % 2)
+
+
+class Table(NamedTuple):
+    mode: Mode
+    rows: PyTree  # leaves shaped (lanes or 1, rows, ...), with the runs in order
+    lanes: int
+    sizes: Int[np.ndarray, " runs"]
+    small: bool  # padding then costs less than compiling for each length
+
+    def map(
+        self, kernel: Kernel, per_fit: PyTree, chosen: Int[np.ndarray, " fits"] | None = None
+    ) -> tuple[PyTree, PyTree]:
+        """The results of the `chosen` fits, and those of all rows, which are 0 for other fits.
+
+        The leaves of `per_fit` have an entry for each chosen fit, or one for all.
+        """
+        every = chosen is None
+        chosen = np.arange(self.lanes * len(self.sizes)) if chosen is None else chosen
+        if len(self.sizes) != 1 and len(chosen):
+            return self._by_width(kernel, per_fit, chosen)
+        length = width = jax.tree.leaves(self.rows)[0].shape[1]
+        rows, present = self.rows, None
+        if self.small or not length:
+            width = next_power(4, max(length, 4 * _NARROWEST if self.lanes == 1 else _NARROWEST))
+            rows = jax.tree.map(lambda a: lengthen(self.mode.xp, a, width), rows)
+            present = np.arange(width)[None] < length
+        layout, own, common = _split((rows, present, per_fit))
+        position = np.arange(len(chosen))
+        fits, gathering = (own, position), {}
+        if not every:
+            source = _split(rows)[1], _split(per_fit)[1]
+            fits, gathering = (chosen, position), {"gather": _pick, "source": source}  # type: ignore[assignment]
+        found, per_row = self._run(kernel, layout, common, width, fits, **gathering)
+        per_row = jax.tree.map(lambda a: a[:, :length], per_row)
+        if every:
+            return found, per_row
+        return found, jax.tree.map(lambda a: put(self._blank(a), chosen, a), per_row)
+
+    def rows_of(self, chosen: Int[np.ndarray, " fits"]) -> Bool[np.ndarray, "lanes rows"]:
+        marked = np.zeros(self.lanes * len(self.sizes), bool)
+        marked[chosen] = True
+        return marked.reshape(self.lanes, -1).repeat(self.sizes, axis=1)
+
+    def _run(
+        self, kernel: Kernel, layout: Any, common: Any, width: int, fits: Any, **gathering: Any
+    ) -> tuple[PyTree, PyTree]:
+        static, cost = (kernel.function, kernel.static, layout), kernel.cost(width)
+        return map_fits(
+            self.mode, _joined, fits, cost=cost, static=static, shared=(common,), **gathering
+        )
+
+    def _blank(self, like: Any) -> Any:
+        return self.mode.xp.zeros((self.lanes, self.sizes.sum(), *like.shape[2:]), like.dtype)
+
+    def _by_width(self, kernel: Kernel, per_fit: PyTree, chosen: np.ndarray) -> tuple[Any, Any]:
+        lane, run = np.divmod(chosen, len(self.sizes))
+        widths, end = _widths(self.sizes[run]), self.sizes.cumsum()[run]
+        begin, length = end - self.sizes[run], max(self.sizes.sum(), widths.max())
+        rows = [lengthen(self.mode.xp, a, length) for a in jax.tree.leaves(self.rows)]
+        (_, varies), own, common = _split(per_fit)
+        layout = jax.tree.structure((self.rows, 0, per_fit)), (True,) * (len(rows) + 1) + varies
+        parts, per_row = [], None
+        for width in np.unique(widths).tolist():
+            [at] = np.nonzero(widths == width)
+            start = np.minimum(begin[at], length - width)  # the last window steps back
+            tiles = np.stack([lane[at], at, start, begin[at] - start, end[at] - start], 1)
+            gathering = {"gather": _Windows(self.mode, width), "source": (rows, own)}
+            found, windows = self._run(kernel, layout, common, width, (tiles,), **gathering)
+            parts.append(found)
+            if windows is not None:
+                place = np.arange(width)
+                fit, place = np.nonzero((place >= tiles[:, 3:4]) & (place < tiles[:, 4:]))
+                source, target = (fit, place), (lane[at][fit], start[fit] + place)
+                per_row = jax.tree.map(
+                    lambda whole, part, s=source, t=target: put(whole, t, part[s]),
+                    jax.tree.map(self._blank, windows) if per_row is None else per_row,
+                    windows,
+                )
+        back = np.argsort(np.argsort(widths, kind="stable"))
+        return jax.tree.map(lambda *a: self.mode.xp.concatenate(a)[back], *parts), per_row

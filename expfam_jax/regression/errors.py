@@ -1,0 +1,132 @@
+"""What a second pass over the rows adds to a solution: the dispersion, and sandwich errors."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from expfam_jax.core.status import Status
+from expfam_jax.numerics import triangular
+from expfam_jax.numerics.refine import refine
+from expfam_jax.regression import implicit, scoring
+from expfam_jax.regression.block import Block, Data, Given, Method, Plan, prepare
+from expfam_jax.regression.models import with_slope
+from expfam_jax.regression.rows import each
+from expfam_jax.regression.solution import Solution, row_lengths, silence
+
+Covariance = Literal["model", "hc0", "hc1", "hc3"]
+
+
+class Options(NamedTuple):
+    dispersion: Method | None
+    cov: Covariance
+
+
+def saturated(block: Block, y: Array, dispersion: Array | None) -> Float[Array, ""]:
+    """The log-likelihood of one fit if each mean were its row's value.
+
+    Where the family has no dispersion, `var_weights` count as frequencies, as they do in R.
+    """
+    fit, frequency = block.fit, block.frequency
+    precision = jnp.ones_like(frequency) if block.precision is None else block.precision
+    if dispersion is None:
+        trials = jnp.where(frequency > 0, 1 if block.trials is None else block.trials, 1)
+        frequency, precision, dispersion = (
+            frequency * precision / trials,
+            trials,
+            jnp.ones((), y.dtype),
+        )
+    logs = fit.model.saturated(y, fit.rows.t, dispersion / precision)
+    return jnp.where(frequency > 0, frequency * logs, 0).sum()
+
+
+def half_deviance(block: Block, point: Float[Array, " d"]) -> Float[Array, ""]:
+    fit = block.fit
+    return fit.rows.total(
+        lambda rows: rows.weigh(fit.model.half_deviance(fit.state(rows, point), rows.t)).sum()
+    )
+
+
+def pearson_chi2(block: Block, point: Float[Array, " d"]) -> Float[Array, ""]:
+    fit = block.fit
+    return fit.rows.total(
+        lambda rows: rows.weigh(fit.model.pearson(fit.state(rows, point), rows.t) ** 2).sum()
+    )
+
+
+def _dispersion(method: Method, block: Block, y: Array, s: Solution) -> Float[Array, ""]:
+    left = jnp.where(s.count > s.df, s.count - s.df, jnp.nan)
+    if method == "pearson":
+        return pearson_chi2(block, s.point) / left
+    half, lost = half_deviance(block, s.point), s.df if method == "cox_reid" else 0
+
+    def score(phi: Array) -> Array:
+        """Times φ², which makes it all but linear."""
+        return half + phi * (lost / 2 + phi * with_slope(lambda a: saturated(block, y, a), phi)[1])
+
+    phi = refine(score, jnp.where(half > 0, 2 * half / (s.count - lost), 1))
+    solved = jnp.abs(score(phi)) <= jnp.finfo(half.dtype).eps ** 0.4 * half
+    return jnp.where(half > 0, jnp.where(solved, phi, jnp.nan), half) + 0 * left
+
+
+def _sandwich(cov: Covariance, block: Block, cluster: Array | None, s: Solution) -> Array:
+    """The root of the covariance. Sums are in coordinates that make the bread the identity."""
+    fit, frequency = block.fit.without_spent_rows(), block.frequency
+    state, white = fit.state(fit.rows, s.point), scoring.whiten(fit.rows, s.spread)
+    white = jnp.where(fit.rows.kept[:, None], white, 0)
+    precision = (1 if block.precision is None else block.precision) / fit.dispersion
+    scores = ((precision * fit.model.expand(state, fit.rows.t)[1])[..., None] * white).sum(0)
+    if cov == "hc3":
+        rest = 1 - precision * fit.model.information(state)[0, 0] * (white[0] ** 2).sum(1)
+        scores /= jnp.where(rest > jnp.finfo(rest.dtype).eps ** 0.6, rest, jnp.nan)[:, None]
+    if cluster is None:
+        meat = (frequency[:, None] * scores).T @ scores
+        meat *= s.count / (s.count - s.df) if cov == "hc1" else 1
+    else:
+        sums, sizes = (
+            jax.ops.segment_sum(a, cluster, len(cluster))
+            for a in (frequency[:, None] * scores, frequency)
+        )
+        clusters = (sizes > 0).sum().astype(scores.dtype)
+        meat = jnp.where(clusters > 1, sums.T @ sums, jnp.nan)
+        meat *= 1 if cov == "hc0" else clusters / (clusters - 1)
+        meat *= (s.count - 1) / (s.count - s.df) if cov == "hc1" else 1
+    return s.spread @ (meat @ triangular.reduce(meat, s.kept).root)
+
+
+def _conclude(options: Options, block: Block, data: Data, tol: Array, s: Solution) -> Solution:
+    root, status, dispersion = s.spread, s.status, s.dispersion
+    if options.dispersion:
+        dispersion = _dispersion(options.dispersion, block, data.y, s)
+        root *= jnp.sqrt(dispersion)
+        # An exact fit has errors of 0, which no rounding is below. It is not imprecise for that.
+        allowed = 1e4 if root.dtype.itemsize == 8 else 2
+        exact = dispersion * s.count <= (allowed * s.error) ** 2
+        rough = (s.error > 2 * tol * jnp.sqrt(dispersion)) & ~exact
+        status = jnp.where(rough & (status < Status.IMPRECISE), Status.IMPRECISE, status)
+    if options.cov != "model" or data.cluster is not None:
+        root = _sandwich(options.cov, block, data.cluster, s)
+    return s._replace(
+        status=status.astype(jnp.int32),
+        stderr=jnp.where(jnp.isnan(s.stderr), jnp.nan, row_lengths(root)),
+        root=jnp.where(s.kept, root, s.root),
+        dispersion=jnp.where(
+            (status == Status.IMPRECISE) | (status == Status.BAD_DATA), jnp.nan, dispersion
+        ),
+    )
+
+
+def _for_block(
+    plan: Plan, options: Options, data: Data, present: Any, given: Given, solution: Solution
+) -> Solution:
+    block = prepare(plan, data, present, given)
+    return silence(each(functools.partial(_conclude, options), block, data, given.tol, solution))
+
+
+def conclude(
+    plan: Plan, options: Options, data: Data, present: Any, per_fit: tuple[Given, Solution]
+) -> tuple[Solution, None]:
+    function, alive = functools.partial(_for_block, plan, options), per_fit[1].status == 0
+    return implicit.differentiable(function, function, alive, (data, present, *per_fit)), None

@@ -1,0 +1,94 @@
+"""Kernels for what is computed on first use: deviances, the log-likelihood and residuals."""
+
+import functools
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from expfam_jax.core.form import MeanForm
+from expfam_jax.regression import errors
+from expfam_jax.regression.block import Block, Data, Given, Plan, prepare
+from expfam_jax.regression.errors import Options
+from expfam_jax.regression.implicit import differentiable
+from expfam_jax.regression.models import with_slope
+from expfam_jax.regression.rows import each
+from expfam_jax.regression.solution import Solution
+
+Residual = Literal["deviance", "pearson", "response", "working"]
+
+
+class Measures(NamedTuple):
+    deviance: Float[Array, " fits"]
+    pearson_chi2: Float[Array, " fits"]
+    log_likelihood: Float[Array, " fits"]
+
+
+def has_dispersion(given: Given) -> bool:
+    """Whether the dispersion is a parameter of the family's likelihood."""
+    form = given.family.definition.regression
+    return isinstance(form, MeanForm) and form.dispersion is None
+
+
+def _measures(options: Options, block: Block, data: Data, given: Given, s: Solution) -> Measures:
+    half, form = errors.half_deviance(block, s.point), given.family.definition.regression
+    own = getattr(form, "dispersion", 1)
+    if own is None:  # R takes the likelihood at deviance / n, whatever the errors use
+        phi = 2 * half / s.count if options.dispersion == "pearson" else s.dispersion
+    else:  # any other value makes it a quasi-likelihood
+        phi = jnp.where((options.dispersion is None) & (s.dispersion == own), s.dispersion, jnp.nan)
+    support = given.family.support
+    scaled = isinstance(form, MeanForm) and not (support and support.discrete)
+    log_likelihood = errors.saturated(block, data.y, phi if scaled else None) - half / phi
+    log_likelihood = jnp.where(phi == 0, jnp.inf, log_likelihood)
+    found = Measures(2 * half, errors.pearson_chi2(block, s.point), log_likelihood)
+    return Measures(*(jnp.where(jnp.isnan(s.point).any(), jnp.nan, value) for value in found))
+
+
+def _without_columns(
+    block: Block, data: Data, given: Given, s: Solution
+) -> tuple[Array, Bool[Array, ""]]:
+    x, kept = data.x, block.fit.rows.kept[:, None]
+    low, high = jnp.where(kept, x, jnp.inf).min(0), jnp.where(kept, x, -jnp.inf).max(0)
+    return 2 * errors.half_deviance(block, 0 * s.point), ((low == high) & (low != 0)).any()
+
+
+def _by_row(kind: str, block: Block, data: Data, given: Given, s: Solution) -> Float[Array, "n _"]:
+    fit, model = block.fit, block.fit.model
+    state, t = fit.state(fit.rows, s.point), fit.rows.t
+    mean, root = model.mean(state), 1 if block.precision is None else jnp.sqrt(block.precision)
+    if kind == "deviance":
+        sign = jnp.sign(t - mean) if len(t) == 1 else 1
+        found = sign * root * jnp.sqrt(2 * model.half_deviance(state, t))[None]
+    elif kind == "working":
+        found = (t - mean) / with_slope(model.mean, state)[1]
+    elif kind == "pearson":
+        found = root * model.pearson(state, t)
+    else:
+        found = t - mean if kind == "response" else mean
+    return jnp.where(fit.rows.kept & ~jnp.isnan(s.point).any(), found, jnp.nan).T
+
+
+def _on_block(
+    function: Any, plan: Plan, data: Data, present: Any, given: Given, s: Solution
+) -> Any:
+    return each(function, prepare(plan, data, present, given), data, given, s)
+
+
+def _smoothly(function: Any, plan: Plan, data: Data, present: Any, per_fit: Any) -> Any:
+    on_block = functools.partial(_on_block, function, plan)
+    return differentiable(on_block, on_block, per_fit[1].status == 0, (data, present, *per_fit))
+
+
+def totals(plan: Plan, options: Options, *block: Any) -> tuple[Measures, None]:
+    return _smoothly(functools.partial(_measures, options), plan, *block), None
+
+
+def without_columns(plan: Plan, *block: Any) -> tuple[tuple[Array, Array], None]:
+    """The deviance of the offset alone, and whether the design has a constant column."""
+    return _smoothly(_without_columns, plan, *block), None
+
+
+def by_row(plan: Plan, kind: str, *block: Any) -> tuple[Array, Array]:
+    """A residual of this kind for each row, or else its mean."""
+    return block[2][1].status, _smoothly(functools.partial(_by_row, kind), plan, *block)

@@ -1,0 +1,252 @@
+"""The arrays of one call to `glm`: from formulas, frames and arrays to a `Problem`."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from expfam_jax.core import intake
+from expfam_jax.core.batching import owned
+from expfam_jax.core.broadcasting import Batched, batch_shape
+from expfam_jax.core.definition import MAX_DENSE
+from expfam_jax.core.family import Family
+from expfam_jax.core.form import Categories, MeanForm
+from expfam_jax.core.labels import Axis, Labels, factorize, label_columns
+from expfam_jax.core.mode import FLOAT64, Mode
+from expfam_jax.core.tiles import Runs
+from expfam_jax.mle.sample import per_row
+from expfam_jax.regression.block import Data
+from expfam_jax.regression.formula import Coding, read_formula
+from expfam_jax.regression.problem import flatten, is_small
+
+_PADDED_COLUMNS = 8  # a tiny job has a multiple of this many, so that a new column seldom compiles
+
+
+class Inputs(NamedTuple):
+    """The per-row arguments as they were given, each with its own batch axes."""
+
+    data: Data
+    event: tuple[int, ...]
+    labels: Labels
+    names: tuple[str, ...]
+    by_name: tuple[Any, ...] | None
+    coding: Coding | None = None
+    levels: tuple[Any, ...] | None = None
+
+    @property
+    def rows(self) -> int:
+        return self.data.x.shape[-2]
+
+    @property
+    def batched(self) -> Batched:
+        ranks = self.data._make([2, 1 + len(self.event), 2, 1, 1, 1, 1, 2])
+        return Batched(
+            self.data, tuple(r for r, a in zip(ranks, self.data, strict=True) if a is not None)
+        )
+
+
+def design(mode: Mode, X: Any) -> Any:
+    x = intake.numbers(mode, X, "X")
+    if x.ndim < 2:
+        raise ValueError(
+            f"X must be shaped (rows, columns), or (*batch, rows, columns), but has shape "
+            f"{x.shape}. For one column pass X[:, None]; no intercept is added."
+        )
+    return x
+
+
+def offsets(mode: Mode, offset: Any, rows: int, k: int, columns: Axis | None) -> Any:
+    """With an axis of predictors last, which the caller gives only if there are several."""
+    if k == 1:
+        offset = per_row(mode, offset, "offset", rows, columns)
+        return mode.xp.broadcast_to(offset, (*offset.shape[:-1], rows))[..., None]
+    offset = intake.numbers(mode, offset, "offset")
+    if offset.shape[-2:] != (rows, k):
+        raise ValueError(
+            f"offset must end in the shape {(rows, k)}, with a column for each class but the "
+            f"first, but has shape {offset.shape}."
+        )
+    return offset
+
+
+def _from_formula(
+    family: Family, formula: str, data: Any, given: dict[str, Any]
+) -> tuple[Any, ...]:
+    used = None
+    for role in ("weights", "var_weights"):
+        weights = given[role]
+        if weights is not None and not isinstance(weights, jax.core.Tracer):
+            weights = intake.numbers(FLOAT64, weights, role)
+            if weights.ndim == 1:
+                used = (weights != 0) & (True if used is None else used)
+    coded = read_formula(formula, data, used=used)
+    form = family.definition.regression
+    if coded.levels is not None:
+        classes = form.k if isinstance(form, Categories) else 2 if getattr(form, "trials", 0) else 0
+        if len(coded.levels) != classes:
+            raise ValueError(
+                f"{coded.responses[0]} has the {len(coded.levels)} levels {coded.levels}, which "
+                f"needs categorical({len(coded.levels)}) or, for two, bernoulli(); not {family!r}."
+            )
+    y, trials, columns = coded.y, coded.trials, None
+    if trials is not None and family.event_ndim:
+        y, trials = np.stack([y, trials - y], axis=1), None
+    elif y.ndim > 1 and not family.event_ndim:
+        y, columns = y.T, Axis(("column",), (np.array(coded.responses, object),))
+    if trials is not None and given["trials"] is not None:
+        raise ValueError("cbind(...) already gives the trials, so trials= must not.")
+    return coded, y, given["trials"] if trials is None else trials, columns
+
+
+def _cluster_codes(cluster: Any, rows: int) -> np.ndarray:
+    if isinstance(cluster, jax.core.Tracer):
+        raise TypeError("cluster must be concrete: close over it, and do not pass it through jit.")
+    try:
+        return factorize(label_columns(cluster, rows))[0]
+    except (TypeError, ValueError) as error:
+        raise type(error)(str(error).replace("groups", "cluster")) from None
+
+
+def read_inputs(
+    mode: Mode, family: Family, X: Any, y: Any, data: Any, given: dict[str, Any]
+) -> Inputs:
+    """`given` holds the other per-row arguments by name."""
+    given = {role: intake.column(data, value) for role, value in given.items()}
+    coded, columns, by_name = None, None, None
+    if isinstance(X, str):
+        if y is not None:
+            raise TypeError("A formula names its own response, so pass the frame as data=.")
+        coded, y, given["trials"], columns = _from_formula(family, X, data, given)
+        source, X, names = intake.as_table(data), coded.X, coded.coding.names
+    else:
+        if y is None:
+            raise TypeError("glm needs y, unless X is a formula such as 'y ~ x'.")
+        X, y = intake.column(data, X), intake.column(data, y)
+        source, response = intake.as_table(X), intake.as_table(y)
+        by_name = tuple(source.columns) if intake.is_frame(source) else None
+        source = response if source is None else source
+        if intake.is_frame(response) and not family.event_ndim:
+            columns = Axis(("column",), (np.fromiter(response.columns, object),))
+            y = intake.numbers(mode, response, "y").T
+    x, y, ndim = design(mode, X), intake.numbers(mode, y, "y"), family.event_ndim
+    rows, p = x.shape[-2:]
+    if y.ndim <= ndim or y.shape[y.ndim - ndim - 1] != rows:
+        wanted = f"(*batch, {rows}{', ...' * bool(ndim)})"
+        raise ValueError(f"X has {rows} rows, so y must be shaped {wanted}, but it is {y.shape}.")
+    form = family.definition.regression
+    k = form.k - 1 if isinstance(form, Categories) else 1
+    if not 0 < k * p <= MAX_DENSE:
+        raise ValueError(f"A fit takes 1 to {MAX_DENSE:,} coefficients, and this has {k * p:,}.")
+    if coded is None:
+        names = tuple(map(str, by_name)) if by_name else tuple(f"x{j}" for j in range(p))
+    found: dict[str, Any] = {}
+    for role in ("weights", "var_weights", "trials"):
+        if given[role] is not None:
+            value = per_row(mode, given[role], role, rows, columns)
+            found[role] = mode.xp.broadcast_to(value, (*value.shape[:-1], rows))
+    parts = [part for part in (given["offset"], coded and coded.offset) if part is not None]
+    if parts:
+        first, *second = (offsets(mode, part, rows, k, columns) for part in parts)
+        found["offset"] = sum(second, first)
+    if given["cluster"] is not None:
+        found["cluster"] = _cluster_codes(given["cluster"], rows)
+    if "trials" in found and not (isinstance(form, MeanForm) and isinstance(form.trials, int)):
+        raise ValueError(
+            f"trials, or cbind(...) in a formula, goes with bernoulli(), not {family!r}."
+        )
+    labels = Labels(columns, library="pandas" if source is None else source.implementation.value)
+    inputs = Inputs(Data(x, y, **found), y.shape[y.ndim - ndim :], labels, names, by_name)
+    return inputs._replace(coding=coded.coding, levels=coded.levels) if coded else inputs
+
+
+def batch_of(inputs: Inputs, per_fit: dict[str, list[tuple[int, ...]]]) -> tuple[int, ...]:
+    """The batch that the rows' axes and those of the per-fit arguments, by name, broadcast to."""
+    lanes, groups = batch_shape(*inputs.batched.shapes()), inputs.labels.groups
+    batch = lanes if groups is None else (*lanes, len(groups))
+    for role, shapes in per_fit.items():
+        if inputs.rows > 1 and (inputs.rows,) in shapes and inputs.rows not in batch[-1:]:
+            raise ValueError(
+                f"{role} has one number per row, but takes one per fit. Per row there are "
+                "trials= with bernoulli(), and var_weights=."
+            )
+        if groups and any(shape[-1:] not in ((), (1,), batch[-1:]) for shape in shapes):
+            raise ValueError(f"{role} needs one number, or one for each of {len(groups)} groups.")
+    return batch_shape(batch, *(shape for shapes in per_fit.values() for shape in shapes))
+
+
+def with_batch_axes(batched: Batched, ndim: int) -> PyTree:
+    """Each leaf with axes of length 1 in front, to make `ndim` batch axes."""
+    leaves, structure = jax.tree.flatten(batched.tree)
+    pairs = zip(leaves, batched.ranks, strict=True)
+    return structure.unflatten(a.reshape((1,) * (ndim + r - a.ndim) + a.shape) for a, r in pairs)
+
+
+def _local_clusters(codes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Codes that start from 0 in each run."""
+    run = np.repeat(np.arange(len(sizes)), sizes)
+    _, codes = np.unique(run * (codes.max(initial=0) + 1) + codes, return_inverse=True)
+    first = np.minimum.reduceat(codes, sizes.cumsum() - sizes) if len(codes) else codes
+    return (codes - first[run]).astype(np.int32)
+
+
+def lay_out(mode: Mode, family: Family, inputs: Inputs, runs: Runs, lanes: tuple[int, ...]) -> Data:
+    """The library's own copy of the rows, in the order of their groups, with finite x."""
+    xp, data = mode.xp, flatten(mode, with_batch_axes(inputs.batched, len(lanes)), lanes)
+    cluster, data = inputs.data.cluster, data._replace(cluster=None)
+
+    def own(rows: Any) -> Any:
+        if mode.on_host and (runs.order is not None or not _is_immutable(rows)):
+            return owned(rows, mode.dtype, runs.order)
+        return mode.floats(rows if runs.order is None else rows.take(runs.order, axis=1))
+
+    data, marks = jax.tree.map(own, data), []
+    with np.errstate(all="ignore"):
+        if not (mode.on_host and np.isfinite(data.x.ravel() @ data.x.ravel())):
+            finite, missing = xp.isfinite(data.x), xp.isnan(data.x).any(-1)
+            marks.append(xp.where(missing, np.nan, xp.where(finite.all(-1), 0, np.inf)))
+            data = data._replace(x=xp.where(finite, data.x, 0))
+        if cluster is not None:
+            cluster = cluster if runs.order is None else cluster[runs.order]
+            marks.append(np.where(cluster < 0, np.nan, 0)[None])
+            data = data._replace(cluster=xp.asarray(_local_clusters(cluster + 1, runs.sizes)[None]))
+        for mark in map(mode.floats, marks):
+            data = data._replace(
+                offset=mark[..., None] + (0 if data.offset is None else data.offset)
+            )
+        form = family.definition.regression
+        if (
+            isinstance(getattr(form, "trials", None), int)
+            and data.trials is None
+            and data.var_weights is not None
+        ):
+            # As in R, the weights of a share are its trials.
+            data = data._replace(
+                y=data.y * data.var_weights, trials=data.var_weights, var_weights=None
+            )
+    data = _padded(mode, data, math.prod(lanes))
+    return jax.tree.map(
+        lambda a: a.reshape(((1,) * len(lanes) if len(a) == 1 else lanes) + a.shape[1:]), data
+    )
+
+
+def _is_immutable(array: Any) -> bool:
+    """Whether a NumPy array is a view of a JAX one."""
+    while isinstance(array, np.ndarray) and array.base is not None:
+        array = array.base
+    return type(getattr(array, "obj", array)).__module__.startswith("jax")
+
+
+def _padded(mode: Mode, data: Data, lanes: int) -> Data:
+    """A small job always has the same arguments, and a tiny one the same few widths."""
+    rows, p = data.x.shape[1:]
+    if not is_small(mode, lanes, rows, p):
+        return data
+    if data.offset is None:
+        data = data._replace(offset=np.zeros((1, rows, 1), mode.dtype))
+    if data.weights is None:
+        data = data._replace(weights=np.ones((1, rows), mode.dtype))
+    missing = -p % _PADDED_COLUMNS if is_small(mode, 16 * lanes, rows, _PADDED_COLUMNS) else 0
+    zeros = np.zeros((len(data.x), rows, missing), mode.dtype)
+    return data._replace(x=np.concatenate([data.x, zeros], axis=2))

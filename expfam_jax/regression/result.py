@@ -1,0 +1,352 @@
+"""The result of `glm`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Literal, get_args
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PyTree
+
+from expfam_jax.core import tables
+from expfam_jax.core.broadcasting import reshape_batch
+from expfam_jax.core.family import Family
+from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.status import Status
+from expfam_jax.mle.result import tail_of
+from expfam_jax.regression import measures, prediction, profile, report, stages
+from expfam_jax.regression.arguments import one_of
+from expfam_jax.regression.errors import Options
+from expfam_jax.regression.measures import Measures, Residual
+from expfam_jax.regression.prediction import Interval, Scale
+from expfam_jax.regression.problem import Problem, flatten
+from expfam_jax.regression.solution import Solution
+
+_PerFit = Float[Array, "*batch"]
+_PerCoefficient = Float[Array, "*batch p"]  # a multinomial has an axis of classes before the last
+
+
+def _student(mode: Mode, name: str, df: Any, at: Any) -> Any:
+    """A function of Student's t from SciPy, since JAX has no quantile. df = ∞ is the normal."""
+    from scipy import special
+
+    def call(df: Any, at: Any) -> Any:
+        return np.asarray(getattr(special, name)(np.float64(df), np.float64(at)), mode.dtype)
+
+    if not mode.traced:
+        return call(df, at)
+    shape = jax.ShapeDtypeStruct(np.broadcast_shapes(df.shape, np.shape(at)), mode.dtype)
+    df, at = jax.numpy.broadcast_arrays(jax.lax.stop_gradient(df), at)
+    return jax.pure_callback(call, shape, df, at, vmap_method="broadcast_all")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class GLMResult:
+    """A batch of regressions. Every field leads with the batch's axes.
+
+    It keeps a copy of the rows, from which deviances and residuals are computed on first use.
+    """
+
+    _solution: Solution
+    _problem: Problem
+
+    @property
+    def status(self) -> Int[Array, "*batch"]:
+        """How each fit ended, as values of `Status`."""
+        return self._solution.status
+
+    @property
+    def converged(self) -> Bool[Array, "*batch"]:
+        return self.status == int(Status.CONVERGED)
+
+    @property
+    def n_iter(self) -> Int[Array, "*batch"]:
+        """The trial points that Newton's method evaluated."""
+        return self._solution.n_iter
+
+    @property
+    def n(self) -> _PerFit:
+        """The sum of the frequencies of the rows that were used."""
+        return self._solution.count
+
+    @property
+    def family(self) -> Family:
+        """The family; for a negative binomial, with its fitted size."""
+        return self._problem.given.family
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Of the columns."""
+        return self._problem.about.names
+
+    @property
+    def classes(self) -> tuple[Any, ...] | None:
+        """Of a multinomial response. `coef` has a row for each but the first."""
+        return self._problem.about.classes
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """The sorted labels of the last batch axis; tuples, if there were several columns."""
+        axis = self._problem.about.labels.groups
+        return None if axis is None else axis.labels
+
+    @property
+    def columns(self) -> np.ndarray | None:
+        """The names of the responses, if each column of a data frame was a fit."""
+        axis = self._problem.about.labels.columns
+        return None if axis is None else axis.labels
+
+    def _by_coefficient(self, flat: Any) -> Any:
+        """An array whose first axis after the batch runs over the padded coefficients."""
+        batch, k, width = (
+            self.status.shape,
+            self._problem.predictors,
+            self._problem.data.x.shape[-1],
+        )
+        table = flat.reshape(*batch, k, width, *flat.shape[len(batch) + 1 :])
+        place = (slice(None),) * len(batch) + (slice(None) if self.classes else 0,)
+        return table[(*place, slice(len(self.names)))]
+
+    @property
+    def coef(self) -> _PerCoefficient:
+        return self._by_coefficient(self._solution.coef)
+
+    @property
+    def stderr(self) -> _PerCoefficient:
+        return self._by_coefficient(self._solution.stderr)
+
+    @property
+    def cov(self) -> Float[Array, "*batch d d"]:
+        """Of the flattened `coef`; NaN in the row and column of one that has no error."""
+        with (
+            enter(self) as mode,
+            jax.default_matmul_precision("highest"),
+            np.errstate(all="ignore"),
+        ):
+            s, xp = jax.tree.map(mode.xp.asarray, self._solution), mode.xp
+            root = self._by_coefficient(xp.where(xp.isnan(s.stderr)[..., None], np.nan, s.spread))
+            root = root.reshape(
+                *self.status.shape, self._problem.predictors * len(self.names), root.shape[-1]
+            )
+            return mode.output(root @ root.mT)
+
+    @property
+    def dispersion(self) -> _PerFit:
+        return self._solution.dispersion
+
+    def _of_size(self, value: Any) -> Any:
+        if not self._problem.about.plan.size:
+            raise AttributeError("Only a fit of negative_binomial(), with no size given, has this.")
+        return value
+
+    @property
+    def size(self) -> _PerFit:
+        """The negative binomial's estimated size, R's θ: the variance is mean + mean² / size."""
+        return self._of_size(self._solution.size)
+
+    @property
+    def size_stderr(self) -> _PerFit:
+        return self._of_size(self._solution.size_stderr)
+
+    @property
+    def df(self) -> _PerFit:
+        """The number of parameters, with a size or dispersion. Under a ridge, the effective one."""
+        plan = self._problem.about.plan
+        extra = bool(plan.size) or plan.estimated and measures.has_dispersion(self._problem.given)
+        return self._solution.df + int(extra)
+
+    @property
+    def df_residual(self) -> _PerFit:
+        return self.n - self._solution.df
+
+    def _map(self, mode: Mode, function: Any, *static: Any) -> tuple[PyTree, PyTree]:
+        batch, plan = self.status.shape, self._problem.about.plan
+        table, given = self._problem.table(mode, batch)
+        kernel = stages.kernel(function, (plan, *static), table, given, stages.shares_design(table))
+        per_fit, per_row = table.map(kernel, (given, flatten(mode, self._solution, batch)))
+        return reshape_batch(per_fit, 1, batch), per_row
+
+    def _on_first_use(self, compute: Callable[["GLMResult", Mode], PyTree]) -> PyTree:
+        cache = vars(self).setdefault("_computed", {})
+        if compute.__name__ not in cache:
+            with enter(self) as mode:
+                found = mode.output(compute(self, mode))
+            if mode.traced:
+                return found
+            cache[compute.__name__] = found
+        return cache[compute.__name__]
+
+    def _measures(self, mode: Mode) -> Measures:
+        return self._map(mode, measures.totals, self._problem.about.options)[0]
+
+    @property
+    def deviance(self) -> _PerFit:
+        return self._on_first_use(GLMResult._measures).deviance
+
+    @property
+    def pearson_chi2(self) -> _PerFit:
+        return self._on_first_use(GLMResult._measures).pearson_chi2
+
+    @property
+    def log_likelihood(self) -> _PerFit:
+        """Without any penalty; NaN for a quasi-likelihood."""
+        return self._on_first_use(GLMResult._measures).log_likelihood
+
+    @property
+    def aic(self) -> _PerFit:
+        return 2 * self.df - 2 * self.log_likelihood
+
+    @property
+    def bic(self) -> _PerFit:
+        with np.errstate(all="ignore"):
+            return self.df * self.n.__array_namespace__().log(self.n) - 2 * self.log_likelihood
+
+    def _null_deviance(self, mode: Mode) -> _PerFit:
+        batch, about = self.status.shape, self._problem.about
+        (bare, constant), _ = self._map(mode, measures.without_columns)
+        table, given = self._problem.table(mode, batch)
+        columns = np.arange(table.rows.x.shape[-1] if table.small else 1) == 0
+        x = np.tile(columns.astype(mode.dtype), (1, table.rows.x.shape[1], 1))
+        table = table._replace(rows=table.rows._replace(x=x, limit=None))
+        given = given._replace(l2=None, columns=columns[None])
+        plan = about.plan._replace(size=None, firth=False)
+        solution, limit = stages.solve(plan, table, given)
+        table = table._replace(rows=table.rows._replace(limit=limit))
+        options = about.options if plan.estimated else Options(None, "model")
+        kernel = stages.kernel(measures.totals, (plan, options), table, given, True)
+        found = table.map(kernel, (given, solution))[0].deviance
+        found = mode.xp.where(solution.status == Status.MAX_ITER, np.nan, found).reshape(batch)
+        constant = "Intercept" in about.names if about.coding else constant
+        return mode.xp.where(constant, found + 0 * self._solution.df, bare)
+
+    @property
+    def null_deviance(self) -> _PerFit:
+        """That of the offset and, if the design has a constant column, an intercept."""
+        return self._on_first_use(GLMResult._null_deviance)
+
+    def _degrees(self, mode: Mode) -> Any:
+        """Of Student's t where the dispersion is estimated, and infinite for the normal."""
+        left = mode.xp.asarray(self.df_residual)
+        return left if self._problem.about.plan.estimated else mode.xp.full_like(left, np.inf)
+
+    def _quantile(self, mode: Mode, level: float) -> Any:
+        return -_student(mode, "stdtrit", self._degrees(mode), tail_of(level))
+
+    def _spread(self, per_fit: Any) -> Any:
+        return per_fit.reshape(per_fit.shape + (1,) * (self.coef.ndim - per_fit.ndim))
+
+    @property
+    def statistic(self) -> _PerCoefficient:
+        """Each coefficient over its standard error."""
+        with np.errstate(all="ignore"):
+            return self.coef / self.stderr
+
+    @property
+    def pvalues(self) -> _PerCoefficient:
+        """Two-sided, from t where the dispersion is estimated and otherwise from the normal."""
+        with enter(self) as mode:
+            degrees = self._spread(self._degrees(mode))
+            return mode.output(2 * _student(mode, "stdtr", degrees, -abs(self.statistic)))
+
+    def confint(
+        self, level: float = 0.95, *, method: Literal["wald", "profile"] = "wald"
+    ) -> Float[Array, "*batch p 2"]:
+        """Intervals for `coef`, with the two ends on a last axis.
+
+        A profile interval follows the likelihood, with any penalty, so it also bounds an infinite
+        coefficient on one side. It costs about ten refits for each coefficient.
+        """
+        one_of("method", method, ("wald", "profile"))
+        with enter(self) as mode:
+            quantile, about = self._quantile(mode, level), self._problem.about
+            if method == "wald":
+                half = self._spread(mode.xp.asarray(quantile)) * self.stderr
+                return mode.output(mode.xp.stack([self.coef - half, self.coef + half], -1))
+            if mode.traced:
+                raise TypeError("Profile intervals cannot be computed inside jit, vmap or grad.")
+            if about.options.cov != "model" or self._problem.data.cluster is not None:
+                raise ValueError(
+                    "A profile trusts the likelihood, and a sandwich does not. Use one."
+                )
+            batch = self.status.shape
+            solution, quantile = flatten(mode, (self._solution, quantile), batch)
+            table, given = self._problem.table(mode, batch)
+            ends = profile.intervals(about.plan, table, given, solution, np.asarray(quantile))
+            return mode.output(mode.xp.asarray(self._by_coefficient(reshape_batch(ends, 1, batch))))
+
+    def _by_row(self, kind: str) -> Any:
+        with enter(self) as mode:
+            found = self._map(mode, measures.by_row, kind)[1]
+            found = self._problem.in_users_order(found, self._problem.lanes(self.status.shape))
+            return mode.output(found if self.classes and kind != "deviance" else found[..., 0])
+
+    def residuals(self, kind: Residual = "deviance") -> Float[Array, "*lanes n"]:
+        """One for each row, in the rows' own order; NaN for a row that was left out."""
+        one_of("kind", kind, get_args(Residual)[: 3 if self.classes else 4])
+        return self._by_row(kind)
+
+    @property
+    def fitted(self) -> Float[Array, "*lanes n"]:
+        """The mean of each row, laid out like the residuals."""
+        return self._by_row("mean")
+
+    def predict(
+        self,
+        X: Any,
+        *,
+        offset: Any = None,
+        interval: Interval | float | bool | None = None,
+        level: float = 0.95,
+        groups: Any = None,
+        scale: Scale = "response",
+    ) -> Any:
+        """The mean at new rows; NaN where the fit does not determine it.
+
+        Args:
+            X: a design, or a frame with the columns that the fit used.
+            offset: needed if the fit had one, unless the frame holds its column.
+            interval: "confidence", True or a level gives an `Estimate`, whose ends come from those
+                of the predictor. For the normal, "prediction" gives one for a new observation.
+            groups: the group of each row; by default the frame's columns of the same names.
+                Without any, every fit predicts every row.
+            scale: "link" gives the predictor.
+        """
+        one_of("scale", scale, get_args(Scale))
+        if not isinstance(interval, str | bool | None):
+            interval, level = True, float(interval)
+        kind: Any = interval if isinstance(interval, str) else "confidence" if interval else None
+        one_of("interval", kind or "confidence", get_args(Interval), " or a level")
+        if kind == "prediction" and (self.family.name != "normal" or scale == "link"):
+            raise ValueError("An interval for a new observation needs normal(), on its own scale.")
+        with enter(self, X, offset) as mode:
+            problem, solution = jax.tree.map(
+                lambda a: mode.floats(a) if a.dtype.kind == "f" else a,
+                (self._problem, self._solution),
+            )
+            new, places = prediction.read_rows(mode, problem, X, offset, groups)
+            quantile = self._quantile(mode, level) if kind else solution.count
+            return prediction.predict(mode, problem, solution, new, places, quantile, scale, kind)
+
+    def __getitem__(self, key: Any) -> "GLMResult":
+        """Groups by label or mask; else columns likewise; else part of the batch by index."""
+        place, labels = self._problem.about.labels.choose(key, self.status.shape)
+        solution = jax.tree.map(lambda leaf: leaf[place], self._solution)
+        return GLMResult(solution, self._problem.part(self.status.shape, place, labels))
+
+    __iter__ = None  # a label need not be an integer, so indexing must not imply iteration
+
+    def to_frame(self, library: str | None = None) -> Any:
+        """One row per coefficient of each fit, in a frame of the library that came in."""
+        about = self._problem.about
+        return tables.to_frame(report.long_table(self, about), library or about.labels.library)
+
+    def summary(self) -> str:
+        """A report in plain text: one fit as R shows it, or the first rows of a batch."""
+        data, given = self._problem.data, self._problem.given
+        return report.summary(
+            self, self._problem.about, data.cluster is not None, given.l2 is not None
+        )
+
+    def __repr__(self) -> str:
+        return report.headline(self, self._problem.about)

@@ -1,0 +1,244 @@
+"""The objective of a block of regressions, its start, and Newton's method on it."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from expfam_jax.core import newton
+from expfam_jax.core.gradients import select
+from expfam_jax.numerics import linalg, triangular
+from expfam_jax.numerics.loops import anywhere
+from expfam_jax.regression.block import Fit, Plan
+from expfam_jax.regression.rows import Rows, each
+
+Points = Float[Array, "fits d"]
+Matrices = Float[Array, "fits d d"]
+Free = Bool[Array, "fits d"]
+PerFit = Float[Array, " fits"]
+
+_MAX_STARTS = 32
+_POLISH = 1e-4  # of the tolerance: the information is taken before the last step
+
+
+class Run(NamedTuple):
+    """How a search ended. Its lengths are in standard deviations of one row."""
+
+    point: Points
+    hessian: Matrices  # of the loss, summed over the rows
+    error: PerFit  # the most by which the point may miss the minimum
+    n_iter: Int[Array, " fits"]
+    converged: Bool[Array, " fits"]
+    undecided: Bool[Array, " fits"]
+    runaway: Bool[Array, " fits"]
+    size: PerFit  # the negative binomial's, if it was sought
+    size_stderr: PerFit
+
+    @classmethod
+    def blank(cls, point: Points) -> "Run":
+        nan, no = jnp.full_like(point[:, 0], jnp.nan), jnp.zeros(len(point), bool)
+        hessian = jnp.zeros((*point.shape, point.shape[1]), point.dtype)
+        return cls(point, hessian, nan, no.astype(jnp.int32), no, ~no, no, nan, nan)
+
+
+def factor(matrices: Matrices, free: Free) -> tuple[Matrices, PerFit, PerFit]:
+    """The root of each inverse, the log-determinant, and the worst inflation of a variance."""
+    last = jnp.moveaxis(matrices, 0, -1)
+    found = triangular.reduce(last, free.T)
+    inflation = (triangular.diagonal(last) * (found.root**2).sum(1)).max(0)
+    inflation = jnp.where((found.kept == free.T).all(0), inflation, jnp.inf)
+    return jnp.moveaxis(found.root, -1, 0), found.log_det, inflation
+
+
+def _curvature_of_penalty(fit: Fit) -> Float[Array, "d d"] | float:
+    if fit.ridge is None:
+        return 0.0
+    eye = jnp.eye(fit.model.predictors, dtype=fit.ridge.dtype)
+    return fit.dispersion * jnp.kron(eye, fit.ridge.T @ fit.ridge)
+
+
+def ridge_penalty(fit: Fit, point: Float[Array, " d"]) -> Float[Array, ""]:
+    if fit.ridge is None:
+        return jnp.zeros((), point.dtype)
+    return fit.dispersion * ((point.reshape(-1, len(fit.ridge)) @ fit.ridge.T) ** 2).sum() / 2
+
+
+def information(fit: Fit, point: Float[Array, " d"]) -> Float[Array, "d d"]:
+    """The expected information at unit dispersion, with the ridge."""
+    found = fit.rows.total(lambda rows: rows.gram(fit.model.information(fit.state(rows, point))))
+    return found + _curvature_of_penalty(fit)
+
+
+def whiten(rows: Rows, root: Float[Array, "d d"]) -> Float[Array, "predictors n d"]:
+    """The derivative of each predictor in the coordinates that `root` gives unit variance."""
+    return rows.x @ root.reshape(-1, rows.x.shape[1], len(root))
+
+
+def _expand(fit: Fit, point: Float[Array, " d"], root: Array | None) -> tuple[Array, Array, Array]:
+    """The loss to second order. Given the `root` of the information's inverse, with Firth's term."""
+    model = fit.model
+
+    def of(rows: Rows) -> tuple[Array, Array, Array]:
+        state = fit.state(rows, point)
+        loss, slope, curvature = model.expand(state, rows.t)
+        if root is not None:
+            white = whiten(rows, root)
+            variance = fit.dispersion * (white[:, None] * white).sum(-1)
+
+            def leverage(shift: Array) -> Array:
+                moved = state.at[-model.predictors :].add(shift[:, None])
+                return (model.information(moved) * variance).sum((0, 1))
+
+            zero = jnp.zeros(model.predictors, point.dtype)
+            slope -= jnp.nan_to_num(jax.jacfwd(leverage)(zero).T) / 2
+            # The term's own Hessian costs n p³. This bounds it, and is exact for groups of rows.
+            curvature += leverage(zero) * model.firth_curvature(state)
+        return rows.weigh(loss).sum(), rows.moment(slope), rows.gram(curvature)
+
+    value, gradient, hessian = fit.rows.total(of)
+    if fit.ridge is None:
+        return value, gradient, hessian
+    penalty, pull = jax.value_and_grad(ridge_penalty, 1)(fit, point)
+    return value + penalty, gradient + pull, hessian + _curvature_of_penalty(fit)
+
+
+def expand(firth: Free | None, fit: Fit, point: Points) -> tuple[PerFit, Points, Matrices]:
+    """The objective at unit dispersion. `firth` marks the coordinates that his penalty is over."""
+    if firth is None:
+        return each(_expand, fit, point, None)
+    root, log_det, inflation = factor(each(information, fit, point), firth)
+    value, gradient, hessian = each(_expand, fit, point, root)
+    value = jnp.where(inflation < jnp.inf, value - fit.dispersion * log_det / 2, jnp.nan)
+    return value, gradient, hessian
+
+
+def _vector(points: Array) -> linalg.Vector:
+    return linalg.join([points.T])
+
+
+def _matrix(matrices: Matrices) -> linalg.Matrix:
+    rows = linalg.join([jnp.moveaxis(matrices, 0, -1)])
+    return [list(row) for row in rows] if isinstance(rows, list) else rows
+
+
+def minimize(
+    plan: Plan,
+    fit: Fit,
+    start: Points,
+    free: Free,
+    active: Bool[Array, " fits"],
+    tolerance: PerFit,
+    *,
+    firth: Free | None,
+    max_iter: Int[Array, ""],
+    hasty: bool,
+) -> Run:
+    """Newton's method, which takes Fisher's step wherever the loss is not convex."""
+    scale = jnp.broadcast_to(1 / (fit.count * fit.unit), active.shape)
+
+    def objective(at: linalg.Vector) -> newton.Expansion:
+        point = linalg.stack(at).T
+        value, gradient, hessian = expand(firth, fit, point)
+        if not fit.model.canonical:
+            bent = active & jnp.isfinite(value) & jnp.isinf(factor(hessian, free)[2])
+            hessian = lax.cond(
+                anywhere(bent),
+                lambda: select(bent, each(information, fit, point), hessian),
+                lambda: hessian,
+            )
+        hessian = _matrix(hessian * scale[:, None, None])
+        rounding = linalg.entrywise(
+            lambda curvature: jnp.sqrt(jnp.abs(curvature)) * fit.rounding, linalg.diagonal(hessian)
+        )
+        size = jnp.abs(value * scale) + fit.count * fit.rounding**2
+        return newton.Expansion(
+            value * scale, _vector(gradient * scale[:, None]), hessian, size, rounding
+        )
+
+    polish = 0 if plan.estimated else _POLISH  # the standard error may be far below the unit
+    found = newton.minimize(
+        objective,
+        _vector(start),
+        gradient_size=None,
+        free=_vector(free),
+        active=active,
+        tolerance=tolerance,
+        max_iter=max_iter,
+        convex=False,
+        probe=False,
+        polish=polish,
+        hasty=hasty,
+    )
+    return Run.blank(linalg.stack(found.point).T)._replace(
+        hessian=jnp.moveaxis(linalg.stack(found.hessian), -1, 0) / scale[:, None, None],
+        error=found.decrement + found.noise,
+        n_iter=found.n_iter,
+        converged=found.converged,
+        undecided=found.undecided | jnp.isinf(found.decrement) | found.stalled,
+        runaway=found.runaway & found.bounded,
+    )
+
+
+def _first_step(plan: Plan, fit: Fit, free: Free) -> tuple[Points, PerFit]:
+    """One step of scoring from a guess at each row's mean, and its inflation of a variance."""
+
+    def system(fit: Fit) -> tuple[Array, Array]:
+        def of(rows: Rows) -> tuple[Array, Array]:
+            z, score, weights = fit.model.guess(
+                rows.t, fit.centre, None if plan.estimated else fit.share
+            )
+            z = z if rows.offset is None else z - rows.offset
+            return rows.moment((weights * z).sum(1) + score), rows.gram(weights)
+
+        moment, gram = fit.rows.total(of)
+        return moment, gram + _curvature_of_penalty(fit)
+
+    moment, gram = (jnp.broadcast_to(a, (len(free), *a.shape[1:])) for a in each(system, fit))
+    matrix = _matrix(gram)
+    inverse = linalg.inverse(matrix, _vector(free))
+    inflation = linalg.stack(linalg.diagonal(matrix)) * linalg.stack(linalg.diagonal(inverse))
+    return linalg.stack(linalg.times(inverse, _vector(moment))).T, inflation.max(0)
+
+
+def _losses(fit: Fit, point: Float[Array, " d"]) -> Float[Array, " n"]:
+    return fit.rows.weigh(fit.model.expand(fit.state(fit.rows, point), fit.rows.t)[0])
+
+
+def start(
+    plan: Plan, fit: Fit, free: Free, active: Array, damping: Float[Array, "#fits n"] | None
+) -> tuple[Points, PerFit]:
+    """A point at which every row's mean is in range, and how ill-conditioned the design is.
+
+    Given the `damping` of far-out rows, a start that heeds it competes with the plain one. If a
+    mean is then out of range, the target becomes the centre, with ever more weight on such rows.
+    """
+    if damping is None and not fit.model.walled:
+        return _first_step(plan, fit, free)
+    first_steps = 1 if damping is None else 2
+
+    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, boost, best, least, first_inflation = state
+        t = jnp.where(count < first_steps, fit.rows.t, fit.centre.mean)
+        weight = boost if damping is None else jnp.where(count == 1, damping, boost)
+        rows = fit.rows.replace(t=t, weight=fit.rows.weigh(weight))
+        point, inflation = _first_step(plan, fit._replace(rows=rows), free)
+        losses = each(_losses, fit, point)
+        loss = losses.sum(1) + each(ridge_penalty, fit, point)
+        better = (loss < least) & ((count < first_steps) | jnp.isinf(least))
+        boost = jnp.where(jnp.isfinite(losses) | (count < first_steps), boost, 3 * boost)
+        best, least = select(better, (point, loss), (best, least))
+        return count + 1, boost, best, least, jnp.where(count == 0, inflation, first_inflation)
+
+    def goes_on(state: tuple[Array, ...]) -> Array:
+        count, _, _, least, _ = state
+        return (count < first_steps) | anywhere(active & jnp.isinf(least)) & (count < _MAX_STARTS)
+
+    full = functools.partial(jnp.full, dtype=fit.count.dtype)
+    far, ones = full(active.shape, jnp.inf), full((len(free), fit.rows.t.shape[-1]), 1)
+    found = lax.while_loop(
+        goes_on, attempt, (jnp.int32(0), ones, full(free.shape, jnp.nan), far, far)
+    )
+    return found[2], found[4]

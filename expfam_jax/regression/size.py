@@ -1,0 +1,128 @@
+"""The negative binomial's size, as the minimum of a profile over fits of fixed size.
+
+It is sought as α = 1 / size, in which the likelihood stays regular up to the Poisson limit at 0.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from expfam_jax.core.gradients import select
+from expfam_jax.families import negative_binomial
+from expfam_jax.numerics.loops import anywhere
+from expfam_jax.numerics.special.poisson import overdispersion_gain
+from expfam_jax.regression import scoring
+from expfam_jax.regression.barrier import Search
+from expfam_jax.regression.block import Fit, Method
+from expfam_jax.regression.models import with_curvature, with_slope
+from expfam_jax.regression.rows import Rows, each
+from expfam_jax.regression.scoring import Free, PerFit, Points, Run
+
+_GRID = 10
+_MAX_ROUNDS = 60
+
+
+def of_size(fit: Fit, alpha: PerFit) -> Fit:
+    return fit._replace(model=dataclasses.replace(fit.model, family=negative_binomial(1 / alpha)))
+
+
+def _loss(fit: Fit, point: Float[Array, " d"], alpha: Float[Array, ""]) -> Float[Array, ""]:
+    def of(rows: Rows) -> Array:
+        mean, t = fit.model.forms(fit.state(rows, point)), rows.t
+        poisson = mean.value - t * (mean.log - jnp.log(jnp.maximum(t, 1))) - t
+        return rows.weigh(poisson - overdispersion_gain(t, mean.value, alpha)).sum()
+
+    return fit.rows.total(of) + scoring.ridge_penalty(fit, point)
+
+
+def criterion(method: Method, fit: Fit, free: Free, point: Points, alpha: PerFit) -> PerFit:
+    """The negative log-likelihood; for Cox and Reid, plus half the log of the information."""
+    value = each(_loss, fit, point, alpha)
+    if method != "cox_reid":
+        return value
+    return (
+        value + scoring.factor(each(scoring.information, of_size(fit, alpha), point), free)[1] / 2
+    )
+
+
+class _State(NamedTuple):
+    rounds: Int[Array, ""]
+    active: Bool[Array, " fits"]
+    alpha: PerFit
+    low: PerFit  # the minimum is bracketed between these
+    high: PerFit
+    run: Run
+
+
+def with_size(
+    method: Method,
+    search: Search,
+    free: Free,
+    fit: Fit,
+    start: Points,
+    active: Bool[Array, " fits"],
+    tolerance: PerFit,
+) -> Run:
+    """Fit the Poisson, scan α from there, and refine the best by Newton's method in a bracket."""
+    double = start.dtype.itemsize == 8
+    largest = jnp.broadcast_to(jnp.maximum(fit.rows.t.max((1, 2)), 1), active.shape)
+    least = (1e-10 if double else 1e-3) / largest
+    grid = jnp.geomspace(0.1 / largest, 16, _GRID, dtype=start.dtype)
+    enough = tolerance * jnp.sqrt(jnp.maximum(fit.count, 25)) * (1e-4 if double else 0.02)
+
+    def scan(point: Points, value: PerFit, slope: PerFit) -> PerFit:
+        """Where to go from the Poisson, or 0. It can be a local minimum with a lower one beyond."""
+        values = lax.map(lambda alpha: criterion(method, fit, free, point, alpha), grid)
+        best = jnp.take_along_axis(grid, values.argmin(0)[None], 0)[0]
+        return jnp.where(values.min(0) < value, best, jnp.where(slope < 0, grid[0] / 4, 0))
+
+    def advance(state: _State) -> _State:
+        alpha, first = state.alpha, state.rounds == 0
+        run = search(of_size(fit, alpha), state.run.point, state.active, tolerance)
+        _, pull = with_slope(lambda a: scoring.expand(None, of_size(fit, a), run.point)[1], alpha)
+        root = scoring.factor(run.hessian, free)[0]
+        white = (root * pull[..., None]).sum(1)
+        drift = -(root * white[:, None]).sum(2)  # of the coefficients with α
+        value, slope, curvature = with_curvature(
+            lambda s: criterion(method, fit, free, run.point + s[:, None] * drift, alpha + s),
+            jnp.zeros_like(alpha),
+        )
+        low, high = jnp.where(slope < 0, alpha, state.low), jnp.where(slope < 0, state.high, alpha)
+        # Downwards the step is in log α, so that it cannot cross 0.
+        bend = curvature + jnp.maximum(slope, 0) / alpha
+        step = jnp.clip(-slope / (bend * alpha), -2, 4)
+        trial = alpha * jnp.where(step < 0, jnp.exp(step), 1 + step)
+        halfway = jnp.clip(jnp.sqrt(low) * jnp.sqrt(high), alpha / 8, 8 * alpha)
+        trial = jnp.where((bend > 0) & (trial > low) & (trial < high), trial, halfway)
+        trial = lax.cond(first, lambda: scan(run.point, value, slope), lambda: trial)
+        closed = high <= low * (1 + 64 * jnp.finfo(alpha.dtype).eps)
+        found = ~first & ((slope**2 <= enough**2 * curvature) | closed)
+        at_limit = jnp.where(first, trial == 0, found & (alpha < 2 * least))
+        done, sound = found | at_limit, run.converged & jnp.isfinite(slope)
+        # As in R, the error is that with the means held fixed.
+        error = lax.rsqrt(curvature + (white**2).sum(1)) / alpha / alpha
+        run = run._replace(
+            n_iter=state.run.n_iter + run.n_iter,
+            converged=sound & done,
+            undecided=run.undecided | sound,
+            size=jnp.where(at_limit, jnp.inf, 1 / alpha),
+            size_stderr=jnp.where(at_limit, jnp.nan, error),
+        )
+        going = state.active & sound & ~done
+        low, high = jnp.where(first, least, low), jnp.where(first, jnp.inf, high)
+        run = select(state.active, run, state.run)
+        return _State(state.rounds + 1, going, jnp.where(going, trial, alpha), low, high, run)
+
+    state = _State(jnp.int32(0), active, least, least, least + jnp.inf, Run.blank(start))
+    return lax.while_loop(
+        lambda state: anywhere(state.active) & (state.rounds < _MAX_ROUNDS), advance, state
+    ).run
+
+
+def finite_alpha(fit: Fit, size: PerFit) -> PerFit:
+    """1 / size, or for the Poisson limit an α so small that it is the same to rounding."""
+    tiny = jnp.finfo(size.dtype).eps / jnp.maximum(fit.rows.t.max((1, 2)), 1)
+    return jnp.where(jnp.isfinite(size), 1 / size, tiny)

@@ -1,0 +1,153 @@
+"""What a solver returns for a block of fits, in the design's own coordinates."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from expfam_jax.core.gradients import nan_unless
+from expfam_jax.core.status import Status
+from expfam_jax.regression import scoring
+from expfam_jax.regression.basis import Basis
+from expfam_jax.regression.block import Fit, Given, Plan
+from expfam_jax.regression.rows import each
+from expfam_jax.regression.scoring import Free, Matrices, PerFit, Points, Run
+from expfam_jax.regression.separation import UNDETERMINED
+from expfam_jax.regression.size import finite_alpha, of_size
+
+
+class Solution(NamedTuple):
+    """d counts the coefficients of each predictor in turn."""
+
+    status: Int[Array, " fits"]
+    n_iter: Int[Array, " fits"]
+    coef: Points  # with limits, and NaN
+    stderr: Points
+    point: Points  # finite: it fits the rows that have not gone to infinity
+    # The covariance is root · rootᵀ. The column of an aliased coefficient holds instead a β for
+    # which Xβ = 0, scaled so that rounding gives about one epsilon.
+    root: Matrices
+    kept: Bool[Array, "fits d"]  # not aliased
+    count: PerFit
+    df: PerFit
+    dispersion: PerFit
+    penalty: PerFit  # what ridge and Firth add to the negative log-likelihood
+    error: PerFit  # in standard errors, were the dispersion 1
+    size: PerFit
+    size_stderr: PerFit
+    fixed_size: PerFit  # finite, also at the Poisson limit
+
+    @property
+    def spread(self) -> Matrices:
+        return self.root * self.kept[..., None, :]
+
+
+def row_lengths(matrices: Float[Array, "... d"]) -> Float[Array, "..."]:
+    """Without squaring entries that are near the ends of the floats."""
+    largest = jnp.abs(matrices).max(-1, keepdims=True)
+    unit = jnp.where(largest > 0, largest, 1)
+    squares = ((matrices / unit) ** 2).sum(-1)
+    return jnp.sqrt(jnp.where(squares == 0, 1, squares)) * jnp.where(squares == 0, 0, unit[..., 0])
+
+
+def in_design(basis: Basis, coordinates: Float[Array, "fits d *more"]) -> Array:
+    if basis.matrix is None:
+        return coordinates
+
+    def one(matrix: Array, given: Array) -> Array:
+        return (matrix @ given.reshape(len(given) // len(matrix), len(matrix), -1)).reshape(
+            given.shape
+        )
+
+    return each(one, basis.matrix, coordinates)
+
+
+class Measured(NamedTuple):
+    """What the information at a run's end gives."""
+
+    root: Matrices  # of its inverse, in the basis
+    inflation: PerFit
+    df: PerFit
+    penalty: PerFit
+    weight: PerFit  # of a row, typically
+
+
+def measure(plan: Plan, fit: Fit, basis: Basis, run: Run, free: Free) -> Measured:
+    fit = of_size(fit, finite_alpha(fit, run.size)) if plan.size else fit
+    exact = fit.model.canonical and not plan.firth and run.hessian is not None
+    information = run.hessian if exact else each(scoring.information, fit, run.point)
+    root, _, inflation = scoring.factor(information, free)
+    kept = jnp.tile(basis.kept, fit.model.predictors)
+    df, penalty = kept.sum(1).astype(root.dtype), each(scoring.ridge_penalty, fit, run.point)
+    if fit.ridge is not None:  # the trace of the hat matrix
+        shrunk = in_design(basis._replace(matrix=fit.ridge), root)
+        df -= fit.dispersion * (shrunk**2).sum((1, 2))
+    penalty /= fit.dispersion
+    if plan.firth:
+        log_det = scoring.factor(information, jnp.broadcast_to(kept, free.shape))[1]
+        if basis.matrix is not None:
+            scales = jnp.where(basis.kept, jnp.diagonal(basis.matrix, 0, 1, 2), 1)
+            log_det -= 2 * fit.model.predictors * jnp.log(jnp.abs(scales)).sum(1)
+        penalty -= log_det / 2
+    weight = jnp.diagonal(information, 0, 1, 2).max(1) / fit.count
+    return Measured(root, inflation, df, penalty, weight)
+
+
+def publish(
+    plan: Plan,
+    fit: Fit,
+    given: Given,
+    basis: Basis,
+    run: Run,
+    measured: Measured,
+    status: Int[Array, " fits"],
+) -> Solution:
+    """The solution of fits that have a maximum, or would but for their `status`."""
+    eps, k = jnp.finfo(run.point.dtype).eps, fit.model.predictors
+    point = in_design(basis, run.point)
+    root = in_design(basis, measured.root) * jnp.sqrt(fit.dispersion)[:, None, None]
+    kept = jnp.broadcast_to(jnp.tile(basis.kept, k), point.shape)
+    error = run.error * jnp.sqrt(fit.count * fit.unit)
+    stderr = row_lengths(root)
+    if basis.sizes is not None and basis.aliases is not None:
+        terms = (jnp.abs(point) * jnp.tile(basis.sizes, k)).sum(1)  # which cancel in a predictor
+        error += eps * terms * jnp.sqrt(measured.weight)
+        root = root.at[:, : len(basis.kept[0]), : len(basis.kept[0])].add(basis.aliases)
+    rough = ~(eps * jnp.maximum(basis.growth, measured.inflation) <= given.tol)
+    rough |= ~jnp.isfinite(point + stderr).all(1)
+    if not plan.estimated:
+        rough |= error > 2 * given.tol * jnp.sqrt(fit.dispersion)
+    aliased = (given.columns & ~basis.kept).any(1)
+    ending = jnp.where(aliased, Status.NOT_IDENTIFIED, Status.CONVERGED)
+    ending = jnp.where(
+        rough, Status.IMPRECISE, jnp.where(jnp.isinf(run.size), Status.NO_MLE, ending)
+    )
+    coef, stderr = (jnp.where(kept, a, jnp.nan) for a in (point, stderr))
+    numbers = fit.count, measured.df, fit.dispersion, measured.penalty, error, run.size
+    numbers += run.size_stderr, 1 / finite_alpha(fit, run.size) if plan.size else run.size
+    return Solution(
+        jnp.where(status == Status.CONVERGED, ending, status).astype(jnp.int32),
+        run.n_iter,
+        coef,
+        stderr,
+        point,
+        root,
+        kept,
+        *(jnp.broadcast_to(number, status.shape) for number in numbers),
+    )
+
+
+def with_limits(solution: Solution, signs: Int[Array, "fits d"]) -> Solution:
+    infinite = jnp.where(signs == UNDETERMINED, jnp.nan, signs * solution.coef.dtype.type(jnp.inf))
+    signs *= (solution.status != Status.MAX_ITER)[:, None]
+    return solution._replace(
+        coef=jnp.where(signs == 0, solution.coef, infinite),
+        stderr=jnp.where(signs == 0, solution.stderr, jnp.nan),
+    )
+
+
+def silence(solution: Solution) -> Solution:
+    """Take the numbers from the fits that have none to give."""
+    speaks = (solution.status != Status.BAD_DATA) & (solution.status != Status.IMPRECISE)
+    names = "coef", "stderr", "point", "root", "df", "size", "size_stderr"
+    return solution._replace(**nan_unless(speaks, {n: getattr(solution, n) for n in names}))

@@ -1,0 +1,110 @@
+"""Solving a table: all fits quickly, and then with more care only those that need it.
+
+Outside a trace the later stages are compiled only if some fit needs them, and run on those fits
+alone, so a hard fit does not hold up its neighbours.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int, PyTree
+
+from expfam_jax.core.gradients import select
+from expfam_jax.core.runs import Kernel, Table, put
+from expfam_jax.core.status import Status
+from expfam_jax.numerics.loops import anywhere
+from expfam_jax.regression import implicit
+from expfam_jax.regression.block import Data, Given, Plan, model_of, prepare
+from expfam_jax.regression.solution import Solution
+from expfam_jax.regression.solvers import Rotation, Verdict, quick, thorough
+
+
+def _quick(plan: Plan, rotation: Rotation, data: Data, present: Any, given: Given) -> PyTree:
+    return quick(plan, rotation, prepare(plan, data, present, given), given), None
+
+
+def _thorough(plan: Plan, rotation: Rotation, data: Data, present: Any, given: Given) -> PyTree:
+    solution, limit = thorough(plan, rotation, prepare(plan, data, present, given), given)
+    failed = (solution.status == Status.MAX_ITER) | (solution.status == Status.IMPRECISE)
+    verdict = jnp.where(failed, Verdict.ROTATE, Verdict.SETTLED).astype(jnp.int32)
+    return (solution, verdict), limit.mT
+
+
+def _both(plan: Plan, rotation: Rotation, data: Data, present: Any, given: Given) -> PyTree:
+    plain_data, plain_given = lax.stop_gradient((data, given))
+    block = prepare(plan, plain_data, present, plain_given)
+    solution, verdict = quick(plan, rotation, block, plain_given)
+    unsettled = verdict != Verdict.SETTLED
+    none = jnp.zeros((len(verdict), *block.fit.rows.t.shape[1:]), jnp.int8)
+
+    def with_care() -> tuple[Solution, Array]:
+        found = thorough(plan, "own", block._replace(valid=unsettled), plain_given)
+        return select(unsettled, found, (solution, none))
+
+    solution, limit = lax.cond(anywhere(unsettled), with_care, lambda: (solution, none))
+    return implicit.attach(plan, data, present, given, solution), limit.mT
+
+
+def kernel(
+    function: Any, static: tuple[Any, ...], table: Table, given: Given, shared: bool
+) -> Kernel:
+    """With a `shared` design a block holds no copy of it, and wants many fits for its products."""
+    p = table.rows.x.shape[-1]
+    k = model_of(given.family, static[0]).predictors
+    work = max(1, given.family.definition.work_at(1) // 16)
+
+    def cost(n: int) -> int:
+        rows = max(min(n, 1024) // 2, n // 16) if shared and not table.small else n * p // 4
+        return max(1, rows * k * work + (k * p) ** 2 // 4)
+
+    return Kernel(function, static, cost)
+
+
+def shares_design(table: Table) -> bool:
+    return len(table.rows.x) == 1 and len(table.sizes) == 1 and table.lanes > 1
+
+
+def take(tree: PyTree, chosen: Int[np.ndarray, " fits"]) -> PyTree:
+    return jax.tree.map(lambda a: a if len(a) == 1 else a[chosen], tree)
+
+
+def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
+    """Each fit's solution; and each row's limit, or None if no row has gone to infinity."""
+    shared, mode = shares_design(table), table.mode
+    # A design of its own is rotated at once only where that is cheap, or where ranks often fall.
+    first: Rotation = (
+        "shared" if shared else "own" if table.small or len(table.sizes) > 1 else "none"
+    )
+    if mode.traced:
+        return table.map(kernel(_both, (plan, first), table, given, False), given)
+    (solution, verdict), limit = table.map(
+        kernel(_quick, (plan, first), table, given, shared), given
+    )
+    verdict = np.array(verdict)
+    later = [(_quick, "own", [Verdict.ROTATE])] * (first != "own")
+    later += [(_thorough, "shared", [Verdict.EXAMINE])] * (shared and not table.small)
+    later += [(_thorough, "own", [Verdict.EXAMINE, Verdict.ROTATE])]
+    for function, rotation, kinds in later:
+        [chosen] = np.nonzero(np.isin(verdict, kinds))
+        if not len(chosen):
+            continue
+        stage = kernel(function, (plan, rotation), table, given, rotation == "shared")
+        (found, outcome), limits = table.map(stage, take(given, chosen), chosen)
+        if function is _quick:  # the shared basis is known not to suit these
+            outcome = np.where(np.asarray(outcome) == Verdict.SETTLED, 0, Verdict.ROTATE)
+        verdict[chosen] = outcome
+        found = found._replace(n_iter=found.n_iter + solution.n_iter[chosen])
+        solution = jax.tree.map(
+            lambda a, b, at=chosen: put(
+                np.require(a, requirements="W") if mode.on_host else a, at, b
+            ),
+            solution,
+            found,
+        )
+        if limits is not None:
+            again = table.rows_of(chosen)[..., None]
+            limit = limits if limit is None else mode.xp.where(again, limits, limit)
+    return solution, limit if limit is not None and limit.any() else None
