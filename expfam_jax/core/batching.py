@@ -36,14 +36,14 @@ def next_power(base: int, at_least: float) -> int:
 
 
 @functools.cache
-def _workers() -> int:
+def workers() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 @functools.cache
 def _pool(process: int) -> ThreadPoolExecutor:
     """One pool per process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(_workers(), thread_name_prefix="expfam_jax")
+    return ThreadPoolExecutor(workers(), thread_name_prefix="expfam_jax")
 
 
 def _block_size(cost: int) -> int:
@@ -73,7 +73,7 @@ def owned(array: np.ndarray, dtype: Any, order: Int[np.ndarray, " rows"] | None)
         copy[lanes, rows] = part[:, rows] if order is None else part.take(order[rows], axis=1)
 
     # Most of the time goes into page faults, which the cores can share.
-    axis, parts = int(shape[0] < _workers()), 4 * copy.size // _TASK
+    axis, parts = int(shape[0] < workers()), 4 * copy.size // _TASK
     edges = np.linspace(0, shape[axis], max(parts, 1) + 1).astype(int)
     cuts = [slice(*pair) for pair in itertools.pairwise(edges)]
     whole = [slice(None)] * len(cuts)
@@ -211,7 +211,7 @@ def _run_tasks(
     """
     blocks = -(-total // block)
     per_window = min(most, next_power(4, total // block + 1) // 4)
-    tasks = min(blocks, _workers() * -(-blocks // (per_window * _workers())))
+    tasks = min(blocks, workers() * -(-blocks // (per_window * workers())))
     edges = [min(total, blocks * k // tasks * block) for k in range(tasks + 1)]
     window = per_window * block
     x64 = jnp.result_type(float) == np.float64

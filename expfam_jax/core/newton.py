@@ -214,7 +214,7 @@ def minimize(
     max_iter: Int[ArrayLike, ""],
     convex: bool = True,
     probe: bool = True,
-    polish: float = 0.01,
+    polish: ArrayLike = 0.01,
     hasty: bool = False,
     suspects: Vector | None = None,
     n_iter: Int[ArrayLike, " #fits"] = 0,
@@ -235,7 +235,7 @@ def minimize(
     above `ceiling` counts as outside the domain.
     """
     objective = jax.jit(objective)  # so that the probe does not trace it again
-    polish *= tolerance.dtype.itemsize == 8
+    polish = polish if tolerance.dtype.itemsize == 8 else 0.0
 
     def trial(state: _State) -> _State:
         old, first = state.current, state.n_iter == spent

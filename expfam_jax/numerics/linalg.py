@@ -49,6 +49,11 @@ def add_entries(x: Float[Array, "*event"]) -> Float[Array, ""]:
     return total(list(x.ravel())) if 0 < x.size <= _UNROLLED else x.sum()
 
 
+def add_along(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
+    """`x.sum(axis)`, for an axis that may be short."""
+    return total(jnp.unstack(x, axis=axis)) if 0 < x.shape[axis] <= _SWEPT else x.sum(axis)
+
+
 def every(truths: Vector) -> Bool[Array, " fits"]:
     return total(entrywise(lambda truth: (~truth).astype(jnp.int32), truths)) == 0
 

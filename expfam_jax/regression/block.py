@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.core import inversion
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories
 from expfam_jax.regression.models import Centre, Declared, Derived, Limit, LinkChoice
@@ -88,6 +89,9 @@ class Block(NamedTuple):
     frequency: Float[Array, "#fits n"]  # 0 for a row that is out
     trials: Float[Array, "#fits n"] | None
     precision: Float[Array, "#fits n"] | None
+
+    def tolerance(self, given: Given) -> Float[Array, " fits"]:
+        return jnp.broadcast_to(inversion.tolerance(given.tol, self.fit.count), self.valid.shape)
 
 
 def model_of(family: Family, plan: Plan) -> Model:

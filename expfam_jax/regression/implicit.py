@@ -16,9 +16,10 @@ from expfam_jax.numerics.refine import as_root
 from expfam_jax.regression import scoring, size
 from expfam_jax.regression.block import Data, Fit, Given, Plan, prepare
 from expfam_jax.regression.models import with_curvature, with_slope
+from expfam_jax.regression.rotation import coordinates, rotate
+from expfam_jax.regression.rows import spread
 from expfam_jax.regression.scoring import Free, Points, Run
 from expfam_jax.regression.solution import Solution, measure, publish
-from expfam_jax.regression.solvers import coordinates, rotate
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -41,8 +42,7 @@ def _differentiable_jvp(value: Any, smooth: Any, primals: Any, tangents: Any) ->
     alive, given = primals
 
     def gated(given: Any) -> PyTree:
-        spread = jax.tree.map(lambda a: jnp.broadcast_to(a, (len(alive), *a.shape[1:])), given)
-        return gate(alive, smooth(*gate(alive, spread)))
+        return gate(alive, smooth(*gate(alive, spread(given, len(alive)))))
 
     return differentiable(value, smooth, alive, given), jax.jvp(gated, (given,), (tangents[1],))[1]
 

@@ -23,10 +23,11 @@ from expfam_jax.regression.block import Data, Given, Model, Plan, explore, prepa
 from expfam_jax.regression.implicit import differentiable
 from expfam_jax.regression.models import with_slope
 from expfam_jax.regression.problem import Problem, flatten, is_small
+from expfam_jax.regression.rotation import coordinates, rotate
 from expfam_jax.regression.rows import each
 from expfam_jax.regression.separation import UNDETERMINED
 from expfam_jax.regression.solution import Solution, row_lengths
-from expfam_jax.regression.solvers import coordinates, find_cone, rotate
+from expfam_jax.regression.thorough import find_cone
 
 Scale = Literal["response", "link"]
 Interval = Literal["confidence", "prediction"]

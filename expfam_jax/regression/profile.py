@@ -14,7 +14,7 @@ from expfam_jax.regression import errors, stages
 from expfam_jax.regression.block import Data, Given, Plan, model_of, prepare
 from expfam_jax.regression.rows import each
 from expfam_jax.regression.solution import Solution
-from expfam_jax.regression.solvers import thorough
+from expfam_jax.regression.thorough import thorough
 
 _Ends = Float[np.ndarray, " ends"]
 

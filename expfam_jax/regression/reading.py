@@ -203,7 +203,7 @@ def lay_out(mode: Mode, family: Family, inputs: Inputs, runs: Runs, lanes: tuple
 
     data, marks = jax.tree.map(own, data), []
     with np.errstate(all="ignore"):
-        if not (mode.on_host and np.isfinite(data.x.ravel() @ data.x.ravel())):
+        if not (mode.on_host and np.isfinite(np.einsum("i->", data.x.ravel()))):
             finite, missing = xp.isfinite(data.x), xp.isnan(data.x).any(-1)
             marks.append(xp.where(missing, np.nan, xp.where(finite.all(-1), 0, np.inf)))
             data = data._replace(x=xp.where(finite, data.x, 0))

@@ -1,7 +1,6 @@
 """The rows of one fit, and sums over them. A block of fits is the same with a leading axis."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
+from expfam_jax.core.batching import workers
+from expfam_jax.numerics.linalg import add_along
 from expfam_jax.regression.models import ByRow, Limit, Weights
 
-_CHUNK = 2048  # rows that are summed at once: they stay in cache, and float32 keeps its digits
+_CHUNK = 2048  # rows that one core sums at once: they stay in cache, and float32 keeps its digits
 _PRODUCTS = 2**18  # the most entries of xxᵀ to hold at once
 
 
@@ -27,6 +28,11 @@ def each(function: Callable[..., PyTree], *trees: PyTree) -> Any:
     return jax.vmap(lambda *flat: function(*structure.unflatten(flat)), axes)(*leaves)
 
 
+def spread(tree: PyTree, fits: int) -> PyTree:
+    """With what is shared copied for each fit."""
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (fits, *a.shape[1:])), tree)
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rows:
@@ -35,6 +41,7 @@ class Rows:
     weight: Float[Array, " n"] | None  # frequency × precision; 0 for a row that is out
     offset: ByRow | None
     limit: Limit = None
+    stride: Int[Array, ""] | None = None  # sums are estimated from every so many chunks
     # Many fits share x, so all their Hessians are one product with the entries of xxᵀ.
     packed: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -52,45 +59,56 @@ class Rows:
         """Without the offset. `point` holds the coefficients of each predictor in turn."""
         return point.reshape(-1, self.x.shape[1]) @ self.x.T
 
-    def moment(self, values: ByRow) -> Float[Array, " d"]:
-        return (self.weigh(values) @ self.x).ravel()
-
-    def gram(self, weights: Weights) -> Float[Array, "d d"]:
-        weights, (k, p) = self.weigh(weights), (len(weights), self.x.shape[1])
+    def system(self, values: ByRow, weights: Weights) -> tuple[Array, Float[Array, "d d"]]:
+        """The sums of x · values and of xxᵀ · weights."""
+        values, weights = self.weigh(values), self.weigh(weights)
+        (n, p), k = self.x.shape, len(weights)
         if k == 1 and not self.packed:
-            return (self.x * weights[0, 0, :, None]).T @ self.x
+            # One product gives both. XLA hands the parts of a batched one to different cores.
+            left = jnp.concatenate([self.x * weights[0].T, values.T], axis=1)
+            parts = (a.reshape(-1, n if n % _CHUNK else _CHUNK, a.shape[1]) for a in (left, self.x))
+            both = add_along(jnp.einsum("cnp,cnq->cpq", *parts), 0)
+            return both[-1], both[:-1]
+        # Without the barrier, XLA folds a later transpose into the product and slows it fivefold.
+        moment = lax.optimization_barrier(values @ self.x).ravel()
         (first, second, pair), (left, right, entry) = _triangle(k), _triangle(p)
         sums = weights[first, second] @ (self.x[:, left] * self.x[:, right])
         place = pair[:, None, :, None] * len(left) + entry[:, None]
-        return sums.ravel()[place.reshape(k * p, k * p)]
+        return moment, sums.ravel()[place.reshape(k * p, k * p)]
 
-    def total(self, function: Callable[["Rows"], PyTree]) -> PyTree:
+    def gram(self, weights: Weights) -> Float[Array, "d d"]:
+        return self.system(jnp.zeros_like(weights[0]), weights)[1]
+
+    @property
+    def chunk(self) -> int:
+        if self.packed or self.t.shape[-2] > 1:
+            return min(_CHUNK, max(64, 2 * _PRODUCTS // self.x.shape[-1] ** 2))
+        return _CHUNK * min(workers(), 8)
+
+    def total(self, function: Callable[["Rows"], PyTree], join: Any = jnp.add) -> PyTree:
         """The sum of `function` over chunks of rows. It must ignore those of weight 0."""
-        n, p = self.x.shape
-        packs = self.packed or len(self.t) > 1
-        chunk = min(_CHUNK, max(64, 2 * _PRODUCTS // p**2)) if packs else _CHUNK
+        n, chunk, stride = len(self.x), self.chunk, 1 if self.stride is None else self.stride
         if n <= 2 * chunk:
             return function(self)
 
         @jax.jit
-        def part(begin: Array) -> PyTree:
+        def part(index: Array) -> PyTree:
+            begin = index * stride * chunk
             start = jnp.minimum(begin, n - chunk)  # the last chunk steps back over its neighbour
-            rows = jax.tree.map(
-                lambda a: lax.dynamic_slice_in_dim(a, start, chunk, -1), self.replace(x=None)
-            )
-            weight = rows.weigh((start + jnp.arange(chunk) >= begin).astype(self.x.dtype))
-            x = lax.dynamic_slice_in_dim(self.x, start, chunk)
-            return function(rows.replace(x=x, weight=weight))
+            rows = self.replace(x=None, stride=None)
+            rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk, -1), rows)
+            weight = (stride * (start + jnp.arange(chunk) >= begin)).astype(self.x.dtype)
+            x = lax.optimization_barrier(lax.dynamic_slice_in_dim(self.x, start, chunk))
+            return function(rows.replace(x=x, weight=rows.weigh(weight)))
 
-        def add(sums: PyTree, begin: Array) -> tuple[PyTree, None]:
-            return jax.tree.map(jnp.add, sums, part(begin)), None
+        return lax.fori_loop(
+            0,
+            -(-n // (chunk * stride)),
+            lambda index, sums: jax.tree.map(join, sums, part(index)),
+            jax.tree.map(jnp.zeros_like, part.eval_shape(0)),
+        )
 
-        begins = jnp.arange(0, n, chunk)
-        zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(begins[0]))
-        return lax.scan(add, zeros, begins)[0]
 
-
-@functools.cache
 def _triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The row and column of each entry of an upper triangle, and the entry for each pair."""
     rows, columns = np.triu_indices(size)

@@ -1,7 +1,7 @@
 """The objective of a block of regressions, its start, and Newton's method on it."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from expfam_jax.core.gradients import select
 from expfam_jax.numerics import linalg, triangular
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit, Plan
-from expfam_jax.regression.rows import Rows, each
+from expfam_jax.regression.rows import Rows, each, spread
 
 Points = Float[Array, "fits d"]
 Matrices = Float[Array, "fits d d"]
@@ -21,7 +21,7 @@ Free = Bool[Array, "fits d"]
 PerFit = Float[Array, " fits"]
 
 _MAX_STARTS = 32
-_POLISH = 1e-4  # of the tolerance: the information is taken before the last step
+_POLISH = 1e-3  # of the tolerance: the information is taken before the last step
 
 
 class Run(NamedTuple):
@@ -48,7 +48,7 @@ def factor(matrices: Matrices, free: Free) -> tuple[Matrices, PerFit, PerFit]:
     """The root of each inverse, the log-determinant, and the worst inflation of a variance."""
     last = jnp.moveaxis(matrices, 0, -1)
     found = triangular.reduce(last, free.T)
-    inflation = (triangular.diagonal(last) * (found.root**2).sum(1)).max(0)
+    inflation = (triangular.diagonal(last) * linalg.add_along(found.root**2, 1)).max(0)
     inflation = jnp.where((found.kept == free.T).all(0), inflation, jnp.inf)
     return jnp.moveaxis(found.root, -1, 0), found.log_det, inflation
 
@@ -86,7 +86,7 @@ def _expand(fit: Fit, point: Float[Array, " d"], root: Array | None) -> tuple[Ar
         loss, slope, curvature = model.expand(state, rows.t)
         if root is not None:
             white = whiten(rows, root)
-            variance = fit.dispersion * (white[:, None] * white).sum(-1)
+            variance = fit.dispersion * linalg.add_along(white[:, None] * white, -1)
 
             def leverage(shift: Array) -> Array:
                 moved = state.at[-model.predictors :].add(shift[:, None])
@@ -96,7 +96,7 @@ def _expand(fit: Fit, point: Float[Array, " d"], root: Array | None) -> tuple[Ar
             slope -= jnp.nan_to_num(jax.jacfwd(leverage)(zero).T) / 2
             # The term's own Hessian costs n p³. This bounds it, and is exact for groups of rows.
             curvature += leverage(zero) * model.firth_curvature(state)
-        return rows.weigh(loss).sum(), rows.moment(slope), rows.gram(curvature)
+        return rows.weigh(loss).sum(), *rows.system(slope, curvature)
 
     value, gradient, hessian = fit.rows.total(of)
     if fit.ridge is None:
@@ -135,8 +135,12 @@ def minimize(
     firth: Free | None,
     max_iter: Int[Array, ""],
     hasty: bool,
+    sensitivity: Any = 2,
 ) -> Run:
-    """Newton's method, which takes Fisher's step wherever the loss is not convex."""
+    """Newton's method, which takes Fisher's step wherever the loss is not convex.
+
+    `sensitivity` is about how much a predictor changes when the point moves one standard error.
+    """
     scale = jnp.broadcast_to(1 / (fit.count * fit.unit), active.shape)
 
     def objective(at: linalg.Vector) -> newton.Expansion:
@@ -158,7 +162,8 @@ def minimize(
             value * scale, _vector(gradient * scale[:, None]), hessian, size, rounding
         )
 
-    polish = 0 if plan.estimated else _POLISH  # the standard error may be far below the unit
+    # An estimated dispersion may put the standard error far below the unit.
+    polish = 0 if plan.estimated else jnp.minimum(_POLISH / sensitivity, 0.5)
     found = newton.minimize(
         objective,
         _vector(start),
@@ -191,12 +196,12 @@ def _first_step(plan: Plan, fit: Fit, free: Free) -> tuple[Points, PerFit]:
                 rows.t, fit.centre, None if plan.estimated else fit.share
             )
             z = z if rows.offset is None else z - rows.offset
-            return rows.moment((weights * z).sum(1) + score), rows.gram(weights)
+            return rows.system(linalg.add_along(weights * z, 1) + score, weights)
 
         moment, gram = fit.rows.total(of)
         return moment, gram + _curvature_of_penalty(fit)
 
-    moment, gram = (jnp.broadcast_to(a, (len(free), *a.shape[1:])) for a in each(system, fit))
+    moment, gram = spread(each(system, fit), len(free))
     matrix = _matrix(gram)
     inverse = linalg.inverse(matrix, _vector(free))
     inflation = linalg.stack(linalg.diagonal(matrix)) * linalg.stack(linalg.diagonal(inverse))

@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.numerics.linalg import add_along
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit
 
@@ -36,7 +37,7 @@ class _Constraints(NamedTuple):
 
 
 def _lengths(vectors: Float[Array, "... d"]) -> Float[Array, "..."]:
-    return jnp.sqrt((vectors**2).sum(-1))
+    return jnp.sqrt(add_along(vectors**2, -1))
 
 
 def _unit_rows(matrix: Float[Array, "m d"]) -> Float[Array, "m d"]:
@@ -46,9 +47,17 @@ def _unit_rows(matrix: Float[Array, "m d"]) -> Float[Array, "m d"]:
 
 
 def _largest(values: Float[Array, " m"]) -> tuple[Float[Array, ""], Int[Array, ""]]:
-    """Two plain reductions are several times faster than `argmax`."""
-    top = values.max()
-    return top, jnp.where(values == top, jnp.arange(len(values), dtype=jnp.int32), 0).max()
+    """The largest of finite values, to all but its last bits, and its place.
+
+    The place is carried in those bits, since one plain reduction is much faster than `argmax`.
+    """
+    if values.dtype.itemsize == 4 or len(values) > 2**20:
+        return values.max(), values.argmax().astype(jnp.int32)
+    low = 2 ** len(values).bit_length() - 1
+    bits = lax.bitcast_convert_type(values + 1e-300, jnp.int64) & ~low | jnp.arange(len(values))
+    top = lax.bitcast_convert_type(bits, values.dtype).max()
+    place = (lax.bitcast_convert_type(top, jnp.int64) & low).astype(jnp.int32)
+    return values[place], place
 
 
 def _exchange(vectors: _Table, slot: Array, products: _Direction) -> _Table:
@@ -83,11 +92,11 @@ class _Simplex(NamedTuple):
 
     @property
     def ray(self) -> _Direction:
-        return -(self.standing[:, None] * self.vectors).sum(0)
+        return -add_along(self.standing[:, None] * self.vectors, 0)
 
     @property
     def length(self) -> Float[Array, ""]:
-        return (self.standing * _lengths(self.vectors)).sum()
+        return add_along(self.standing * _lengths(self.vectors), 0)
 
 
 def _seek(
@@ -103,10 +112,11 @@ def _seek(
 
     def pivot(state: _Simplex) -> _Simplex:
         violation, index = _largest(-(among * constraints.values(state.ray)))
-        products = state.vectors @ constraints.row(index)
+        products = add_along(state.vectors * constraints.row(index), 1)
         usable = products > tolerance / 2 * _lengths(state.vectors)
         ratios = jnp.where(usable, state.levels / products, jnp.inf)
-        least, slot = _largest(-ratios)
+        slot = ratios.argmin()
+        least = -ratios[slot]
         going = state.going & (violation > tolerance * state.length) & usable.any()
         levels = jnp.maximum(state.levels + least * products, 0).at[slot].set(-least)
         new = _exchange(state.vectors, slot, products), levels, state.standing.at[slot].set(False)

@@ -4,7 +4,8 @@ It is sought as α = 1 / size, in which the likelihood stays regular up to the P
 """
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,7 +17,7 @@ from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.poisson import overdispersion_gain
 from expfam_jax.regression import scoring
 from expfam_jax.regression.barrier import Search
-from expfam_jax.regression.block import Fit, Method
+from expfam_jax.regression.block import Fit, Method, Plan
 from expfam_jax.regression.models import with_curvature, with_slope
 from expfam_jax.regression.rows import Rows, each
 from expfam_jax.regression.scoring import Free, PerFit, Points, Run
@@ -57,7 +58,7 @@ class _State(NamedTuple):
     run: Run
 
 
-def with_size(
+def _with_size(
     method: Method,
     search: Search,
     free: Free,
@@ -126,3 +127,13 @@ def finite_alpha(fit: Fit, size: PerFit) -> PerFit:
     """1 / size, or for the Poisson limit an α so small that it is the same to rounding."""
     tiny = jnp.finfo(size.dtype).eps / jnp.maximum(fit.rows.t.max((1, 2)), 1)
     return jnp.where(jnp.isfinite(size), 1 / size, tiny)
+
+
+def searcher(plan: Plan, free: Free, kept: Free, **options: Any) -> Search:
+    """The search over the `free` coordinates and any size. Firth's penalty is over the `kept`."""
+
+    def at_one_size(fit: Fit, start: Points, active: Array, tolerance: Array) -> Run:
+        firth = kept if plan.firth else None
+        return scoring.minimize(plan, fit, start, free, active, tolerance, firth=firth, **options)
+
+    return functools.partial(_with_size, plan.size, at_one_size, free) if plan.size else at_one_size

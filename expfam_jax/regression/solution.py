@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.core.status import Status
+from expfam_jax.numerics.linalg import add_along
 from expfam_jax.regression import scoring
 from expfam_jax.regression.basis import Basis
 from expfam_jax.regression.block import Fit, Given, Plan
@@ -44,10 +45,9 @@ class Solution(NamedTuple):
 
 def row_lengths(matrices: Float[Array, "... d"]) -> Float[Array, "..."]:
     """Without squaring entries that are near the ends of the floats."""
-    largest = jnp.abs(matrices).max(-1, keepdims=True)
-    unit = jnp.where(largest > 0, largest, 1)
-    squares = ((matrices / unit) ** 2).sum(-1)
-    return jnp.sqrt(jnp.where(squares == 0, 1, squares)) * jnp.where(squares == 0, 0, unit[..., 0])
+    unit = add_along(jnp.abs(matrices), -1)
+    squares = add_along((matrices / jnp.where(unit > 0, unit, 1)[..., None]) ** 2, -1)
+    return jnp.sqrt(jnp.where(squares == 0, 1, squares)) * unit
 
 
 def in_design(basis: Basis, coordinates: Float[Array, "fits d *more"]) -> Array:
@@ -110,7 +110,9 @@ def publish(
     error = run.error * jnp.sqrt(fit.count * fit.unit)
     stderr = row_lengths(root)
     if basis.sizes is not None and basis.aliases is not None:
-        terms = (jnp.abs(point) * jnp.tile(basis.sizes, k)).sum(1)  # which cancel in a predictor
+        terms = add_along(
+            jnp.abs(point) * jnp.tile(basis.sizes, k), 1
+        )  # which cancel in a predictor
         error += eps * terms * jnp.sqrt(measured.weight)
         root = root.at[:, : len(basis.kept[0]), : len(basis.kept[0])].add(basis.aliases)
     rough = ~(eps * jnp.maximum(basis.growth, measured.inflation) <= given.tol)

@@ -18,8 +18,10 @@ from expfam_jax.core.status import Status
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression import implicit
 from expfam_jax.regression.block import Data, Given, Plan, model_of, prepare
+from expfam_jax.regression.quick import Verdict, quick
+from expfam_jax.regression.rotation import Rotation
 from expfam_jax.regression.solution import Solution
-from expfam_jax.regression.solvers import Rotation, Verdict, quick, thorough
+from expfam_jax.regression.thorough import thorough
 
 
 def _quick(plan: Plan, rotation: Rotation, data: Data, present: Any, given: Given) -> PyTree:
@@ -57,8 +59,8 @@ def kernel(
     work = max(1, given.family.definition.work_at(1) // 16)
 
     def cost(n: int) -> int:
-        rows = max(min(n, 1024) // 2, n // 16) if shared and not table.small else n * p // 4
-        return max(1, rows * k * work + (k * p) ** 2 // 4)
+        rows = max(min(n, 512), n // 16) if shared and not table.small else n * p // 4
+        return max(128, rows * k * work + (k * p) ** 2 // 4)
 
     return Kernel(function, static, cost)
 

@@ -1,0 +1,98 @@
+"""Whether a maximum exists, and the limits where it does not."""
+
+import numpy as np
+import pytest
+from scipy import optimize, special, stats
+
+import expfam_jax as ef
+from tests.checks import assert_close
+from tests.regression import cones
+from tests.regression.truth import assert_matches, design, peer
+
+F, Status = ef.families, ef.Status
+KINDS = {
+    "poisson": (F.poisson(), {}),
+    "binomial": (F.bernoulli(), {"trials": 2}),
+    "multinomial": (F.categorical(3), {}),
+}
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_agrees_with_linear_programs(rng, kind):
+    (family, options), (X, y) = KINDS[kind], cones.designs(rng, 250, 12, 4, kind)
+    expected = np.array([cones.limits(*one, kind) for one in zip(X, y, strict=True)])
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.glm(family, X, y, **options)
+    coef = result.coef.reshape(250, -1)
+    np.testing.assert_array_equal(np.where(np.isfinite(coef), 0, coef), expected)
+    np.testing.assert_array_equal(result.status, (expected != 0).any(1))
+    assert result.converged.sum() > 5
+    # At the supremum, as at a maximum, the residuals are orthogonal to the columns.
+    residuals = result.residuals("response").reshape(250, 12, -1)
+    assert_close(X.mT @ residuals, 0, atol=1e-7)
+    assert_close(result.predict(X), result.fitted, 1e-9, 1e-12)
+
+
+def test_a_prediction_has_a_limit_only_outside_the_gap():
+    X = np.column_stack([np.ones(4), [1, 2, 5, 6]])
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.glm(F.bernoulli(), X, [0, 0, 1, 1])
+    new = np.column_stack([np.ones(5), [-9, 2, 3, 5, 9]])
+    assert_close(result.predict(new), [0, 0, np.nan, 1, 1])
+    assert result.log_likelihood == 0
+
+
+@pytest.mark.parametrize("overlap", [1e-3, 1e-9])
+def test_the_least_overlap_gives_a_maximum(overlap):
+    x, y = np.array([-2, -1, overlap, -overlap, 1, 2]), np.array([0, 0, 0, 1, 1, 1])
+    slope = optimize.brentq(lambda b: x[3:] @ special.expit(-b * x[3:]), 0, 100, xtol=1e-13)
+    result = ef.glm(F.bernoulli(), np.column_stack([np.ones(6), x]), y)
+    assert result.converged
+    assert_close(result.coef, [0, slope], 1e-6, 1e-6)
+
+
+@pytest.mark.parametrize("link", ["logit", "probit", "cloglog"])
+@pytest.mark.parametrize("far", [1e3, 1e8, -1e30])
+def test_a_far_out_point_that_is_fitted_well_changes_nothing(rng, link, far):
+    X = design(rng, 40, 2)
+    y = rng.binomial(1, special.expit(2 * X[:, 1]))
+    alone = ef.glm(F.bernoulli(), X, y, link=link)
+    result = ef.glm(F.bernoulli(), np.r_[X, [[1, far]]], np.r_[y, far > 0], link=link)
+    assert result.converged
+    for field in ("coef", "stderr", "deviance", "pearson_chi2"):
+        assert_close(getattr(result, field), getattr(alone, field), 1e-6)
+
+
+@pytest.mark.parametrize("far", [1e3, 1e9])
+def test_a_far_out_point_that_contradicts_the_rest(rng, far):
+    X = design(rng, 40, 2)
+    X, y = np.r_[X, [[1, far]]], np.r_[X[:, 1] > 0, 0]
+    result = ef.glm(F.bernoulli(), X, y)
+    assert result.converged
+    assert_close(X.T @ (y - special.expit(X @ result.coef)), 0, atol=1e-6)
+
+
+def test_a_count_whose_mean_is_zero_at_a_finite_predictor():
+    """Under the identity link the first dose's mean is 0, which leaves one free coefficient."""
+    X, y = np.column_stack([np.ones(6), [0, 0, 1, 1, 2, 2]]), np.array([0, 0, 1, 0, 5, 6])
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.glm(F.poisson(), X, y, link="identity")
+    assert_close(result.coef, [0, 2], atol=1e-8)
+    assert_close(result.log_likelihood, stats.poisson.logpmf(y, 2 * X[:, 1]).sum(), 1e-6)
+    assert np.isnan(result.stderr).all()
+
+
+def test_a_start_is_found_without_an_intercept(rng):
+    X = rng.lognormal(0, 2, (40, 3))
+    y = rng.gamma(1, X @ [1, 0.01, 2] + 0.1)
+    result = ef.glm(F.gamma(), X, y, link="identity", offset=0.1)
+    offset = np.full(40, 0.1)
+    assert_matches(result, peer("Gamma", "Identity", X, y, offset=offset, start=result.coef))
+
+
+def test_a_normal_mean_that_the_log_link_cannot_reach():
+    X, y = np.column_stack([np.ones(6), [0, 0, 0, 1, 1, 1]]), np.array([1, 2, 6, 1, -2, -1])
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.glm(F.normal(), X, y, link="log")
+    assert_close(result.coef, [np.log(3), -np.inf], 1e-7)
+    assert_close(result.deviance, 14 + 6)
