@@ -96,7 +96,9 @@ class Table(NamedTuple):
         """
         every = chosen is None
         chosen = np.arange(self.lanes * len(self.sizes)) if chosen is None else chosen
-        if len(self.sizes) != 1 and len(chosen):
+        if not len(chosen):
+            return self._of_no_fits(kernel, per_fit)
+        if len(self.sizes) != 1:
             return self._by_width(kernel, per_fit, chosen)
         length = width = jax.tree.leaves(self.rows)[0].shape[1]
         rows, present = self.rows, None
@@ -115,6 +117,14 @@ class Table(NamedTuple):
         if every:
             return found, per_row
         return found, jax.tree.map(lambda a: put(self._blank(a), chosen, a), per_row)
+
+    def _of_no_fits(self, kernel: Kernel, per_fit: PyTree) -> tuple[PyTree, PyTree]:
+        """Empty results, whose types come from one fit of no rows."""
+        xp = self.mode.xp
+        rows = jax.tree.map(lambda a: xp.zeros((1, 0, *a.shape[2:]), a.dtype), self.rows)
+        one = jax.tree.map(lambda a: xp.ones((1, *a.shape[1:]), a.dtype), per_fit)
+        found, per_row = Table(self.mode, rows, 1, np.zeros(1, int), True).map(kernel, one)
+        return jax.tree.map(lambda a: a[:0], found), jax.tree.map(self._blank, per_row)
 
     def rows_of(self, chosen: Int[np.ndarray, " fits"]) -> Bool[np.ndarray, "lanes rows"]:
         marked = np.zeros(self.lanes * len(self.sizes), bool)

@@ -56,7 +56,7 @@ def follow(
     def advance(path: _Path) -> _Path:
         t = fit.rows.t + path.tau[:, None, None] * pulling * (fit.centre.mean - fit.rows.t)
         # The barrier's own steps are this short.
-        within = jnp.where(path.tau > 0, 0.1 * jnp.sqrt(path.tau / fit.count), jnp.inf)
+        within = jnp.where(path.tau > 0, 0.1 * jnp.sqrt(path.tau / fit.n), jnp.inf)
         moved = fit._replace(rows=fit.rows.replace(t=t))
         run = search(moved, path.run.point, path.active, jnp.minimum(tolerance, within))
         good, final = path.active & run.converged, path.tau == 0

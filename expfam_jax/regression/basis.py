@@ -1,6 +1,6 @@
 """An orthonormal basis for the columns of one design, and which columns are aliased."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -53,7 +53,7 @@ def orthogonalise(
         extra = 0 * matrix if penalised is None else (penalised * sizes)[:, None] * matrix
         return found if penalised is None else found + extra.T @ extra
 
-    def refine(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def refine(state: Any) -> Any:
         passes, matrix, alive, _ = state
         products = gram(matrix)
         lengths, rounding = jnp.sqrt(jnp.diagonal(products)), aliased * (sizes @ jnp.abs(matrix))

@@ -1,5 +1,7 @@
 """What a kernel is given for a block of fits, and the checked form in which it uses it."""
 
+import functools
+import operator
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -31,26 +33,26 @@ class Plan(NamedTuple):
 class Data(NamedTuple):
     """The per-row arguments. Where x was not finite it is 0, and the offset is not finite."""
 
-    x: Float[Array, "#fits n p"]
-    y: Float[Array, "#fits n *event"]
-    offset: Float[Array, "#fits n #predictors"] | None = None
-    weights: Float[Array, "#fits n"] | None = None
-    var_weights: Float[Array, "#fits n"] | None = None
-    trials: Float[Array, "#fits n"] | None = None
-    cluster: Int[Array, "#fits n"] | None = None
-    limit: Int[Array, "#fits n outcomes"] | None = None
+    x: Float[Any, "#fits n p"]
+    y: Float[Any, "#fits n *event"]
+    offset: Float[Any, "#fits n #predictors"] | None = None
+    weights: Float[Any, "#fits n"] | None = None
+    var_weights: Float[Any, "#fits n"] | None = None
+    trials: Float[Any, "#fits n"] | None = None
+    cluster: Int[Any, "#fits n"] | None = None
+    limit: Int[Any, "#fits n outcomes"] | None = None
 
 
 class Given(NamedTuple):
     """The per-fit arguments."""
 
     family: Family
-    dispersion: Float[Array, " #fits"]  # 1 if it is to be estimated
-    l2: Float[Array, "#fits p"] | None
-    columns: Bool[Array, "#fits p"]  # those that are not padding
-    whole: Bool[Array, " #fits"]  # counts must be whole numbers
-    tol: Float[Array, " #fits"]
-    max_iter: Int[Array, " #fits"]
+    dispersion: Float[Any, " #fits"]  # 1 if it is to be estimated
+    l2: Float[Any, "#fits p"] | None
+    columns: Bool[Any, "#fits p"]  # those that are not padding
+    whole: Bool[Any, " #fits"]  # counts must be whole numbers
+    tol: Float[Any, " #fits"]
+    max_iter: Int[Any, " #fits"]
 
 
 class Fit(NamedTuple):
@@ -61,7 +63,7 @@ class Fit(NamedTuple):
     centre: Centre
     dispersion: Float[Array, ""]
     ridge: Float[Array, "p p"] | None  # the penalty is half the squared length of this times β
-    count: Float[Array, ""]  # the sum of the frequencies
+    n: Float[Array, ""]  # the sum of the frequencies
     unit: Float[Array, ""]  # the dispersion, or what it would be with no columns
     share: Float[Array, ""]  # the part of the rows' variance that is noise, at most a half
     rounding: Float[Array, ""]  # the rows' size, over their standard deviation and √count
@@ -79,7 +81,7 @@ class Fit(NamedTuple):
         """A row whose only predictor is infinite has no part in the fit of the others."""
         if self.rows.limit is None:
             return self
-        live = (self.rows.limit == 0).any(-2).astype(self.count.dtype)
+        live = (self.rows.limit == 0).any(-2).astype(self.n.dtype)
         return self._replace(rows=self.rows.replace(weight=self.rows.weigh(live)))
 
 
@@ -91,7 +93,7 @@ class Block(NamedTuple):
     precision: Float[Array, "#fits n"] | None
 
     def tolerance(self, given: Given) -> Float[Array, " fits"]:
-        return jnp.broadcast_to(inversion.tolerance(given.tol, self.fit.count), self.valid.shape)
+        return jnp.broadcast_to(inversion.tolerance(given.tol, self.fit.n), self.valid.shape)
 
 
 def model_of(family: Family, plan: Plan) -> Model:
@@ -107,11 +109,9 @@ def explore(plan: Plan, family: Family, like: Float[Array, "..."]) -> Model:
     return each(lambda family: model_of(family, plan).explored(like.dtype), family)
 
 
-def _product(*factors: Array | None) -> Array | None:
-    first, *rest = [factor for factor in factors if factor is not None] or [None]
-    for factor in rest:
-        first = first * factor
-    return first
+def _product(*factors: Array | None) -> Any:
+    given = [factor for factor in factors if factor is not None]
+    return functools.reduce(operator.mul, given) if given else None
 
 
 def kept_rows(plan: Plan, model: Model, data: Data, present: Array | None) -> Array | None:

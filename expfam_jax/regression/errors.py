@@ -57,7 +57,7 @@ def pearson_chi2(block: Block, point: Float[Array, " d"]) -> Float[Array, ""]:
 
 
 def _dispersion(method: Method, block: Block, y: Array, s: Solution) -> Float[Array, ""]:
-    left = jnp.where(s.count > s.df, s.count - s.df, jnp.nan)
+    left = jnp.where(s.n > s.df, s.n - s.df, jnp.nan)
     if method == "pearson":
         return pearson_chi2(block, s.point) / left
     half, lost = half_deviance(block, s.point), s.df if method == "cox_reid" else 0
@@ -66,7 +66,7 @@ def _dispersion(method: Method, block: Block, y: Array, s: Solution) -> Float[Ar
         """Times φ², which makes it all but linear."""
         return half + phi * (lost / 2 + phi * with_slope(lambda a: saturated(block, y, a), phi)[1])
 
-    phi = refine(score, jnp.where(half > 0, 2 * half / (s.count - lost), 1))
+    phi = refine(score, jnp.where(half > 0, 2 * half / (s.n - lost), 1))
     solved = jnp.abs(score(phi)) <= jnp.finfo(half.dtype).eps ** 0.4 * half
     return jnp.where(half > 0, jnp.where(solved, phi, jnp.nan), half) + 0 * left
 
@@ -83,7 +83,7 @@ def _sandwich(cov: Covariance, block: Block, cluster: Array | None, s: Solution)
         scores /= jnp.where(rest > jnp.finfo(rest.dtype).eps ** 0.6, rest, jnp.nan)[:, None]
     if cluster is None:
         meat = (frequency[:, None] * scores).T @ scores
-        meat *= s.count / (s.count - s.df) if cov == "hc1" else 1
+        meat *= s.n / (s.n - s.df) if cov == "hc1" else 1
     else:
         sums, sizes = (
             jax.ops.segment_sum(a, cluster, len(cluster))
@@ -92,7 +92,7 @@ def _sandwich(cov: Covariance, block: Block, cluster: Array | None, s: Solution)
         clusters = (sizes > 0).sum().astype(scores.dtype)
         meat = jnp.where(clusters > 1, sums.T @ sums, jnp.nan)
         meat *= 1 if cov == "hc0" else clusters / (clusters - 1)
-        meat *= (s.count - 1) / (s.count - s.df) if cov == "hc1" else 1
+        meat *= (s.n - 1) / (s.n - s.df) if cov == "hc1" else 1
     return s.spread @ (meat @ triangular.reduce(meat, s.kept).root)
 
 
@@ -103,7 +103,7 @@ def _conclude(options: Options, block: Block, data: Data, tol: Array, s: Solutio
         root *= jnp.sqrt(dispersion)
         # An exact fit has errors of 0, which no rounding is below. It is not imprecise for that.
         allowed = 1e4 if root.dtype.itemsize == 8 else 2
-        exact = dispersion * s.count <= (allowed * s.error) ** 2
+        exact = dispersion * s.n <= (allowed * s.error) ** 2
         rough = (s.error > 2 * tol * jnp.sqrt(dispersion)) & ~exact
         status = jnp.where(rough & (status < Status.IMPRECISE), Status.IMPRECISE, status)
     if options.cov != "model" or data.cluster is not None:

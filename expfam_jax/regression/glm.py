@@ -91,7 +91,7 @@ def glm(
 
     Args:
         family: one whose statistic is a number; `normal()`, `gamma()`, `inverse_gaussian()` or
-            `negative_binomial()`; or `categorical(k)` or `multinomial(k)` for the multinomial logit.
+            `negative_binomial()`; or, for the multinomial logit, `categorical` or `multinomial`.
         X: a design shaped `(n, p)` or `(*batch, n, p)`, which gets no intercept; or a formula.
         y: the responses, shaped `(*batch, n)`. Each column of a data frame is a fit.
         link: "identity", "log", "logit", "probit", "cloglog", "inverse", "inverse_squared",

@@ -34,7 +34,7 @@ def _measures(options: Options, block: Block, data: Data, given: Given, s: Solut
     half, form = errors.half_deviance(block, s.point), given.family.definition.regression
     own = getattr(form, "dispersion", 1)
     if own is None:  # R takes the likelihood at deviance / n, whatever the errors use
-        phi = 2 * half / s.count if options.dispersion == "pearson" else s.dispersion
+        phi = 2 * half / s.n if options.dispersion == "pearson" else s.dispersion
     else:  # any other value makes it a quasi-likelihood
         phi = jnp.where((options.dispersion is None) & (s.dispersion == own), s.dispersion, jnp.nan)
     support = given.family.support

@@ -99,6 +99,14 @@ class Scalar:
         """Whether a row can be fitted best by an infinite predictor."""
         return self.named is None or any(map(math.isfinite, self.named.limits))
 
+    @property
+    def overreaches(self) -> bool:
+        """Whether a row can lie beyond a limit of the link, and not merely at it."""
+        link, (low, high) = self.named, self.bounds
+        if link is None or not isinstance(low, float | int):
+            return self.separable and not self.canonical
+        return any(low < limit < high for limit in link.limits)
+
     def _inside(self, z: ByRow) -> ByRow:
         """z, or NaN where its mean is outside the range."""
         if self.reach is not None:
@@ -200,7 +208,7 @@ class Scalar:
         """The sign of the infinite predictor that fits a row best, or 0 if a finite one does."""
         if self.reach is not None:
             limits = jnp.where(self.reach.endless, self.reach.values, jnp.nan)
-            sign = self.reach.sign
+            sign: Any = self.reach.sign
         else:
             assert self.named is not None
             limits = jnp.asarray(self.named.limits, t.dtype)

@@ -24,7 +24,8 @@ _ByClass = Float[Array, "k n"]
 class Multinomial:
     family: Family
 
-    canonical, walled, separable = True, False, True
+    canonical = separable = True
+    walled = overreaches = False
 
     @property
     def predictors(self) -> int:

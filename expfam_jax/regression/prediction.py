@@ -68,7 +68,7 @@ def read_rows(
         ),
         np.zeros((rows, 1), mode.dtype),
     )
-    new = Batched(Data(x, None, mode.floats(total)), (2, 2))  # type: ignore[arg-type]
+    new = Batched(Data(x, None, mode.floats(total)), (2, 2))
     if groups is None:
         return new, None
     if axis is None:
@@ -84,7 +84,7 @@ def _pairs(k: int) -> Float[np.ndarray, "pairs k"]:
 
 def _limits(plan: Plan, data: Data, present: Any, per_fit: Any) -> tuple[Array, None]:
     given, x = per_fit
-    block = prepare(plan, data._replace(limit=None), present, given)
+    block = prepare(plan, data, present, given)
     fit, basis, _ = rotate("own", block.fit, given)
     k, (fits, rows, p) = fit.model.predictors, x.shape
     pairs = jnp.asarray(_pairs(k), x.dtype)
@@ -112,7 +112,7 @@ def _find_limits(
     """The limit of each new row of a separated fit. `owner` is the fit that each new one is of."""
     outcomes = fitted.rows.limit.shape[-1]
     found = np.zeros((new.lanes, new.sizes.sum(), outcomes), np.int8)
-    separated = np.asarray(s.kept & ~np.isfinite(s.coef)).any(1) & (
+    separated = (np.asarray(s.kept) & ~np.isfinite(np.asarray(s.coef))).any(1) & (
         np.asarray(s.status) < Status.IMPRECISE
     )
     [wanted] = np.nonzero(separated[owner])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -29,7 +29,9 @@ class Order:
         return len(self.runs.sizes)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Order) and all(map(np.array_equal, self.runs, other.runs))
+        return isinstance(other, Order) and all(
+            map(np.array_equal, cast(Any, self.runs), cast(Any, other.runs))
+        )
 
 
 class Description(NamedTuple):

@@ -119,7 +119,7 @@ def intervals(
 
     coef, unit = (
         s.coef[fit, index],
-        (s.dispersion if plan.estimated else np.ones_like(s.count))[fit],
+        (s.dispersion if plan.estimated else np.ones_like(s.n))[fit],
     )
     x, bounded = np.abs(np.asarray(table.rows.x)), np.isfinite(coef)
     typical = (x.sum((0, 1)) / np.maximum((x != 0).sum((0, 1)), 1))[index % x.shape[-1]]

@@ -89,7 +89,7 @@ def _attempt(
     if fit.model.separable and not plan.firth:
         # The scores, less their share of one more step, sum to zero. If that step is too short to
         # change the sign of any, they prove that no direction improves every row.
-        proved = run.error * jnp.sqrt(fit.count * fit.unit) * add_along(found, 1) < 0.01
+        proved = run.error * jnp.sqrt(fit.n * fit.unit) * add_along(found, 1) < 0.01
         settled &= proved if pilot is None else proved | pilot.settled
     return _Quick(run, measured, suits, settled, found)
 

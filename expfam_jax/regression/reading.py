@@ -41,7 +41,7 @@ class Inputs(NamedTuple):
 
     @property
     def batched(self) -> Batched:
-        ranks = self.data._make([2, 1 + len(self.event), 2, 1, 1, 1, 1, 2])
+        ranks = 2, 1 + len(self.event), 2, 1, 1, 1, 1, 2
         return Batched(
             self.data, tuple(r for r, a in zip(ranks, self.data, strict=True) if a is not None)
         )
@@ -178,6 +178,7 @@ def batch_of(inputs: Inputs, per_fit: dict[str, list[tuple[int, ...]]]) -> tuple
 
 def with_batch_axes(batched: Batched, ndim: int) -> PyTree:
     """Each leaf with axes of length 1 in front, to make `ndim` batch axes."""
+    structure: Any
     leaves, structure = jax.tree.flatten(batched.tree)
     pairs = zip(leaves, batched.ranks, strict=True)
     return structure.unflatten(a.reshape((1,) * (ndim + r - a.ndim) + a.shape) for a, r in pairs)

@@ -39,13 +39,14 @@ def long_table(result: _Result, about: Description) -> tables.Table:
 
 
 def headline(result: _Result, about: Description) -> str:
-    status = result.status
+    status: Any = result.status
     if not isinstance(status, np.ndarray | np.generic | jax.Array) or isinstance(
         status, jax.core.Tracer
     ):
         return f"GLMResult({_model(about)})"
     if status.ndim:
-        return f"GLMResult({_model(about)}, batch={status.shape}, {tables.status_counts(status)})"
+        counts = tables.status_counts(result.status)
+        return f"GLMResult({_model(about)}, batch={status.shape}, {counts})"
     pairs = list(zip(_terms(about)["term"], np.ravel(result.coef), strict=True))
     values = ", ".join(f"{name}={value:.6g}" for name, value in pairs[:8]) + ", ..." * (
         len(pairs) > 8
@@ -80,6 +81,6 @@ def summary(result: _Result, about: Description, clustered: bool, ridge: bool) -
     notes += [
         f"Null deviance: {result.null_deviance:.6g}",
         f"Residual deviance: {result.deviance:.6g} on {result.df_residual:g} degrees of freedom",
-        f"Log-likelihood: {result.log_likelihood:.6g}, AIC: {result.aic:.6g}, BIC: {result.bic:.6g}",
+        f"Log-likelihood {result.log_likelihood:.6g}, AIC {result.aic:.6g}, BIC {result.bic:.6g}",
     ]
     return tables.report("\n".join([*title, ""]), table, notes + advice, whole=True)

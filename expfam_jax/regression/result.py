@@ -68,7 +68,7 @@ class GLMResult:
     @property
     def n(self) -> _PerFit:
         """The sum of the frequencies of the rows that were used."""
-        return self._solution.count
+        return self._solution.n
 
     @property
     def family(self) -> Family:
@@ -325,7 +325,7 @@ class GLMResult:
                 (self._problem, self._solution),
             )
             new, places = prediction.read_rows(mode, problem, X, offset, groups)
-            quantile = self._quantile(mode, level) if kind else solution.count
+            quantile = self._quantile(mode, level) if kind else solution.n
             return prediction.predict(mode, problem, solution, new, places, quantile, scale, kind)
 
     def __getitem__(self, key: Any) -> "GLMResult":

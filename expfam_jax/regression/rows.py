@@ -20,6 +20,7 @@ _PRODUCTS = 2**18  # the most entries of xxᵀ to hold at once
 
 def each(function: Callable[..., PyTree], *trees: PyTree) -> Any:
     """`function` for each fit of a block. What leads with an axis of length 1 stays shared."""
+    structure: Any
     leaves, structure = jax.tree.flatten(trees)
     axes = [None if len(leaf) == 1 else 0 for leaf in leaves]
     leaves = [leaf[0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]
@@ -71,9 +72,9 @@ class Rows:
             return both[-1], both[:-1]
         # Without the barrier, XLA folds a later transpose into the product and slows it fivefold.
         moment = lax.optimization_barrier(values @ self.x).ravel()
-        (first, second, pair), (left, right, entry) = _triangle(k), _triangle(p)
-        sums = weights[first, second] @ (self.x[:, left] * self.x[:, right])
-        place = pair[:, None, :, None] * len(left) + entry[:, None]
+        (first, second, pair), (row, column, entry) = _triangle(k), _triangle(p)
+        sums = weights[first, second] @ (self.x[:, row] * self.x[:, column])
+        place = pair[:, None, :, None] * len(row) + entry[:, None]
         return moment, sums.ravel()[place.reshape(k * p, k * p)]
 
     def gram(self, weights: Weights) -> Float[Array, "d d"]:

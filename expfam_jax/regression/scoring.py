@@ -78,7 +78,7 @@ def whiten(rows: Rows, root: Float[Array, "d d"]) -> Float[Array, "predictors n 
 
 
 def _expand(fit: Fit, point: Float[Array, " d"], root: Array | None) -> tuple[Array, Array, Array]:
-    """The loss to second order. Given the `root` of the information's inverse, with Firth's term."""
+    """The loss to second order. With the `root` of the covariance, Firth's term is added."""
     model = fit.model
 
     def of(rows: Rows) -> tuple[Array, Array, Array]:
@@ -141,7 +141,7 @@ def minimize(
 
     `sensitivity` is about how much a predictor changes when the point moves one standard error.
     """
-    scale = jnp.broadcast_to(1 / (fit.count * fit.unit), active.shape)
+    scale = jnp.broadcast_to(1 / (fit.n * fit.unit), active.shape)
 
     def objective(at: linalg.Vector) -> newton.Expansion:
         point = linalg.stack(at).T
@@ -157,7 +157,7 @@ def minimize(
         rounding = linalg.entrywise(
             lambda curvature: jnp.sqrt(jnp.abs(curvature)) * fit.rounding, linalg.diagonal(hessian)
         )
-        size = jnp.abs(value * scale) + fit.count * fit.rounding**2
+        size = jnp.abs(value * scale) + fit.n * fit.rounding**2
         return newton.Expansion(
             value * scale, _vector(gradient * scale[:, None]), hessian, size, rounding
         )
@@ -183,7 +183,7 @@ def minimize(
         n_iter=found.n_iter,
         converged=found.converged,
         undecided=found.undecided | jnp.isinf(found.decrement) | found.stalled,
-        runaway=found.runaway & found.bounded,
+        runaway=found.runaway,
     )
 
 
@@ -224,7 +224,7 @@ def start(
         return _first_step(plan, fit, free)
     first_steps = 1 if damping is None else 2
 
-    def attempt(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def attempt(state: Any) -> Any:
         count, boost, best, least, first_inflation = state
         t = jnp.where(count < first_steps, fit.rows.t, fit.centre.mean)
         weight = boost if damping is None else jnp.where(count == 1, damping, boost)
@@ -237,11 +237,11 @@ def start(
         best, least = select(better, (point, loss), (best, least))
         return count + 1, boost, best, least, jnp.where(count == 0, inflation, first_inflation)
 
-    def goes_on(state: tuple[Array, ...]) -> Array:
+    def goes_on(state: Any) -> Array:
         count, _, _, least, _ = state
         return (count < first_steps) | anywhere(active & jnp.isinf(least)) & (count < _MAX_STARTS)
 
-    full = functools.partial(jnp.full, dtype=fit.count.dtype)
+    full = functools.partial(jnp.full, dtype=fit.n.dtype)
     far, ones = full(active.shape, jnp.inf), full((len(free), fit.rows.t.shape[-1]), 1)
     found = lax.while_loop(
         goes_on, attempt, (jnp.int32(0), ones, full(free.shape, jnp.nan), far, far)

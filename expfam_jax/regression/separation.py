@@ -47,7 +47,7 @@ def _unit_rows(matrix: Float[Array, "m d"]) -> Float[Array, "m d"]:
 
 
 def _largest(values: Float[Array, " m"]) -> tuple[Float[Array, ""], Int[Array, ""]]:
-    """The largest of finite values, to all but its last bits, and its place.
+    """One of the largest finite values, to all but their last bits, and its place.
 
     The place is carried in those bits, since one plain reduction is much faster than `argmax`.
     """
@@ -60,7 +60,7 @@ def _largest(values: Float[Array, " m"]) -> tuple[Float[Array, ""], Int[Array, "
     return values[place], place
 
 
-def _exchange(vectors: _Table, slot: Array, products: _Direction) -> _Table:
+def _exchange(vectors: _Table, slot: Array | int, products: _Direction) -> _Table:
     """Put a constraint in a slot of the basis, given its product with each vector."""
     new = vectors[slot] / products[slot]
     return (vectors - products[:, None] * new).at[slot].set(new)
@@ -202,6 +202,8 @@ def separate(
     """The cone of a fit whose design is in an orthonormal basis, which has this `growth`."""
     model, t, dtype = fit.model, fit.rows.t, growth.dtype
     rows, sides = fit.rows.replace(x=_unit_rows(fit.rows.x)), model.sides(t, fit.centre)
+    if rows.limit is not None:  # these rows are known to be one-sided
+        sides = jnp.where(rows.limit != 0, rows.limit, sides)
     # The data's own rounding, as the basis magnifies it, cannot be told from a tie.
     tolerance = jnp.finfo(dtype).eps * ((256 if dtype.itemsize == 8 else 16) + 4 * growth)
 

@@ -72,7 +72,7 @@ def _with_size(
     largest = jnp.broadcast_to(jnp.maximum(fit.rows.t.max((1, 2)), 1), active.shape)
     least = (1e-10 if double else 1e-3) / largest
     grid = jnp.geomspace(0.1 / largest, 16, _GRID, dtype=start.dtype)
-    enough = tolerance * jnp.sqrt(jnp.maximum(fit.count, 25)) * (1e-4 if double else 0.02)
+    enough = tolerance * jnp.sqrt(jnp.maximum(fit.n, 25)) * (1e-4 if double else 0.02)
 
     def scan(point: Points, value: PerFit, slope: PerFit) -> PerFit:
         """Where to go from the Poisson, or 0. It can be a local minimum with a lower one beyond."""

@@ -29,7 +29,7 @@ class Solution(NamedTuple):
     # which Xβ = 0, scaled so that rounding gives about one epsilon.
     root: Matrices
     kept: Bool[Array, "fits d"]  # not aliased
-    count: PerFit
+    n: PerFit  # the sum of the frequencies
     df: PerFit
     dispersion: PerFit
     penalty: PerFit  # what ridge and Firth add to the negative log-likelihood
@@ -89,7 +89,7 @@ def measure(plan: Plan, fit: Fit, basis: Basis, run: Run, free: Free) -> Measure
             scales = jnp.where(basis.kept, jnp.diagonal(basis.matrix, 0, 1, 2), 1)
             log_det -= 2 * fit.model.predictors * jnp.log(jnp.abs(scales)).sum(1)
         penalty -= log_det / 2
-    weight = jnp.diagonal(information, 0, 1, 2).max(1) / fit.count
+    weight = jnp.diagonal(information, 0, 1, 2).max(1) / fit.n
     return Measured(root, inflation, df, penalty, weight)
 
 
@@ -107,7 +107,7 @@ def publish(
     point = in_design(basis, run.point)
     root = in_design(basis, measured.root) * jnp.sqrt(fit.dispersion)[:, None, None]
     kept = jnp.broadcast_to(jnp.tile(basis.kept, k), point.shape)
-    error = run.error * jnp.sqrt(fit.count * fit.unit)
+    error = run.error * jnp.sqrt(fit.n * fit.unit)
     stderr = row_lengths(root)
     if basis.sizes is not None and basis.aliases is not None:
         terms = add_along(
@@ -125,8 +125,9 @@ def publish(
         rough, Status.IMPRECISE, jnp.where(jnp.isinf(run.size), Status.NO_MLE, ending)
     )
     coef, stderr = (jnp.where(kept, a, jnp.nan) for a in (point, stderr))
-    numbers = fit.count, measured.df, fit.dispersion, measured.penalty, error, run.size
-    numbers += run.size_stderr, 1 / finite_alpha(fit, run.size) if plan.size else run.size
+    fixed_size = 1 / finite_alpha(fit, run.size) if plan.size else run.size
+    sizes = run.size, run.size_stderr, fixed_size
+    numbers = fit.n, measured.df, fit.dispersion, measured.penalty, error, *sizes
     return Solution(
         jnp.where(status == Status.CONVERGED, ending, status).astype(jnp.int32),
         run.n_iter,

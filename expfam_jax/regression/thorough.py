@@ -30,6 +30,7 @@ from expfam_jax.regression.solution import (
 )
 
 _MAX_BASES = 3
+_COLLAPSED = 1e-4  # of the way from a limit to the centre
 
 
 def find_cone(
@@ -109,7 +110,9 @@ def _climb(
     def improve(state: tuple) -> tuple:
         count, best, change, going = state
         found, change, uneven = again(change, going)
-        better = (count == 0) | going & (found.run.converged | ~best.run.converged)
+        better = (count == 0) | going & (
+            found.run.converged | ~best.run.converged & ~best.run.runaway
+        )
         return count + 1, select(better, found, best), change, uneven
 
     eye = jnp.broadcast_to(
@@ -124,6 +127,12 @@ def _climb(
     return changed(best.change), best
 
 
+def _collapsed(fit: Fit, point: Float[Array, " d"]) -> Int[Array, "1 n"]:
+    """The side of each row whose mean has all but reached a limit of the link."""
+    mean = fit.model.mean(fit.state(fit.rows, point))
+    return fit.model.sides(mean + _COLLAPSED * (mean - fit.centre.mean), fit.centre) * fit.rows.kept
+
+
 def thorough(
     plan: Plan, rotation: Rotation, block: Block, given: Given, pinned: Free | None = None
 ) -> tuple[Solution, Int[Array, "fits outcomes n"]]:
@@ -131,12 +140,36 @@ def thorough(
 
     A `pinned` coefficient, which must be of the last column, is held at 0.
     """
+    if not block.fit.model.overreaches:
+        return _solve(plan, rotation, block, given, pinned)[:2]
+
+    # A normal's rows can lie beyond the log link's reach. Whether those outweigh their neighbours
+    # is no linear question, so here the rows that a runaway carries off are taken as one-sided.
+    @jax.jit
+    def given_suspects(suspects: Array) -> tuple[Solution, Array, Array]:
+        fit = block.fit._replace(rows=block.fit.rows.replace(limit=suspects))
+        solution, limit, runaway = _solve(plan, rotation, block._replace(fit=fit), given, pinned)
+        return solution, limit, jnp.where(limit != 0, limit, runaway)
+
+    none = jnp.zeros((len(block.valid), *block.fit.rows.t.shape[1:]), jnp.int8)
+    blank = jax.tree.map(jnp.zeros_like, given_suspects.eval_shape(none))
+    _, (solution, limit, _) = lax.while_loop(
+        lambda state: (state[0] == 0) | anywhere(state[1][1] != state[1][2]) & (state[0] < 4),
+        lambda state: (state[0] + 1, given_suspects(state[1][2])),
+        (jnp.int32(0), blank),
+    )
+    return solution, limit
+
+
+def _solve(
+    plan: Plan, rotation: Rotation, block: Block, given: Given, pinned: Free | None
+) -> tuple[Solution, Array, Array]:
+    """Also the sides of the rows that a runaway search was carrying to a limit."""
     fit, basis, damping = rotate(rotation, block.fit, given)
     kept = coordinates(block, basis)
     unit = jnp.eye(kept.shape[1], dtype=given.tol.dtype)[None]
-    cone = find_cone(
-        plan, fit, basis, kept if pinned is None else kept & ~pinned, unit, block.valid
-    )
+    free = kept if pinned is None else kept & ~pinned
+    cone = find_cone(plan, fit, basis, free, unit, block.valid)
     fit = fit._replace(rows=fit.rows.replace(limit=cone.limit)).without_spent_rows()
     search = searcher(plan, cone.free, kept, max_iter=given.max_iter[0], hasty=False)
     rebase = rotation == "own" and fit.model.predictors == 1
@@ -151,10 +184,13 @@ def thorough(
     )
     status = jnp.where(block.valid, status, Status.BAD_DATA)
     # At a wall the information is infinite by rights, and no standard error is given.
-    measured = measured._replace(inflation=measured.inflation * ~on_wall)
-    solution = publish(
-        plan, fit, given, basis, run._replace(error=run.error * ~on_wall), measured, status
-    )
+    inflation, error = (jnp.where(on_wall, 0, a) for a in (measured.inflation, run.error))
+    measured, run = measured._replace(inflation=inflation), run._replace(error=error)
+    solution = publish(plan, fit, given, basis, run, measured, status)
+    runaway = cone.limit
+    if fit.model.overreaches:
+        unrotated = fit._replace(rows=fit.rows.replace(x=block.fit.rows.x))
+        runaway = each(_collapsed, unrotated, solution.point) * run.runaway[:, None, None]
     found = (solution.status == Status.CONVERGED) | (solution.status == Status.NOT_IDENTIFIED)
     no_mle = found & (on_wall | (cone.limit != 0).any((1, 2)))
     stderr, root = nan_unless(~on_wall, (solution.stderr, solution.root))
@@ -164,4 +200,4 @@ def thorough(
         stderr=stderr,
         root=jnp.where(kept[:, None], root, solution.root),
     )
-    return silence(with_limits(solution, cone.signs)), cone.limit
+    return silence(with_limits(solution, cone.signs)), cone.limit, runaway

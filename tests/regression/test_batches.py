@@ -73,7 +73,9 @@ def test_many_columns(rng):
 @pytest.fixture
 def stores(rng):
     store = rng.permutation(np.repeat(["b", "a", "c"], [50, 30, 20]))
-    day = np.where(store == "c", rng.choice(["fri", "mon"], 100), rng.choice(["fri", "mon", "sun"], 100))
+    day = np.where(
+        store == "c", rng.choice(["fri", "mon"], 100), rng.choice(["fri", "mon", "sun"], 100)
+    )
     hours, price = rng.uniform(1, 3, 100), rng.normal(size=100)
     sales = rng.poisson(2 * hours) * ~((store == "a") & (day == "sun"))
     return {"store": store, "day": day, "price": price, "open": np.log(hours), "sales": sales}
@@ -83,7 +85,9 @@ def stores(rng):
 def test_groups_share_one_coding(stores, library):
     frame, table = library.DataFrame(stores), pd.DataFrame(stores)
     with pytest.warns(ef.FitWarning, match="(?s)NO_MLE: 1, at 'a'.*NOT_IDENTIFIED: 1, at 'c'"):
-        result = ef.glm(F.poisson(), "sales ~ day + price", data=frame, offset="open", groups="store")
+        result = ef.glm(
+            F.poisson(), "sales ~ day + price", data=frame, offset="open", groups="store"
+        )
     assert result.groups.tolist() == ["a", "b", "c"]
     assert result.names == ("Intercept", "day[T.mon]", "day[T.sun]", "price")
     assert_close(result.coef[[0, 2], 2], [-np.inf, np.nan])
@@ -96,7 +100,9 @@ def test_groups_share_one_coding(stores, library):
     assert_close(result.predict(frame), result.fitted)
     # A store that was never open on a Sunday has no prediction for one.
     sunday = pd.DataFrame({"day": ["sun"], "price": [0.0]})
-    assert_close(result.predict(sunday, offset=0)[:, 0], [0, np.exp(alone.coef[[0, 2]].sum()), np.nan])
+    assert_close(
+        result.predict(sunday, offset=0)[:, 0], [0, np.exp(alone.coef[[0, 2]].sum()), np.nan]
+    )
     long = result.to_frame()
     assert isinstance(long, library.DataFrame)
     assert list(long["store"]) == [*"aaaabbbbcccc"]

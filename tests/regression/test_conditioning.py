@@ -30,7 +30,9 @@ def test_the_units_of_the_columns_change_only_those_of_the_coefficients(counts, 
 def test_raw_powers_of_a_date(counts, origin, step, degree):
     """The highest coefficient and every prediction are those of the centred polynomial."""
     time, y = np.arange(60) // 3, counts[1]
-    raw, centred = (np.vander(t, degree + 1, increasing=True) for t in (origin + step * time, time - 10.0))
+    raw, centred = (
+        np.vander(t, degree + 1, increasing=True) for t in (origin + step * time, time - 10.0)
+    )
     result, plain = (ef.glm(F.poisson(), X, y) for X in (raw, centred))
     assert_close(result.coef[-1] * step**degree, plain.coef[-1], 1e-6)
     assert_close(result.stderr[-1] * step**degree, plain.stderr[-1], 1e-6)

@@ -103,7 +103,9 @@ def test_the_poisson_limit_can_be_a_lesser_maximum():
 def test_multinomial_rows_of_counts(rng):
     X = design(rng, 20)
     counts = rng.multinomial(5, special.softmax(X @ rng.normal(size=(3, 3)), axis=1))
-    row, outcome = (index.repeat(counts.ravel()) for index in np.indices(counts.shape).reshape(2, -1))
+    row, outcome = (
+        index.repeat(counts.ravel()) for index in np.indices(counts.shape).reshape(2, -1)
+    )
     other = sm.MNLogit(outcome, X[row]).fit(disp=0, tol=1e-13)
     result = ef.glm(F.multinomial(3), X, counts)
     assert_close(result.coef, other.params.T, 1e-6)

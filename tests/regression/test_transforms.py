@@ -31,7 +31,9 @@ def test_gradients_match_differences_and_a_failed_fit_adds_none(rng):
 
     def loss(X, y, weights, l2):
         result = ef.glm(F.gamma(), X, y, link="log", weights=weights, l2=l2)
-        return (result.coef[:, 1] + result.stderr[:, 2] + result.deviance).sum(where=result.converged)
+        return (result.coef[:, 1] + result.stderr[:, 2] + result.deviance).sum(
+            where=result.converged
+        )
 
     with jax.enable_x64(True):
         gradients = jax.jit(jax.grad(loss, range(4)))(*given)
