@@ -39,6 +39,13 @@ class Batched(NamedTuple):
         leaves = jax.tree.leaves(self.tree)
         return [np.shape(a)[: np.ndim(a) - r] for a, r in zip(leaves, self.ranks, strict=True)]
 
+    def with_axes(self, ndim: int) -> PyTree:
+        """The tree with axes of length 1 in front of each leaf, to make `ndim` batch axes."""
+        leaves, structure = jax.tree.flatten(self.tree)
+        pairs = zip(leaves, self.ranks, strict=True)
+        shaped = (a.reshape((1,) * (ndim + rank - a.ndim) + a.shape) for a, rank in pairs)
+        return jax.tree.unflatten(structure, shaped)
+
     def spread(self, mode: Mode, batch: tuple[int, ...]) -> PyTree:
         """The tree with every leaf broadcast to lead with `batch`."""
         leaves, structure = jax.tree.flatten(self.tree)

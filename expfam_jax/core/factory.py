@@ -16,7 +16,7 @@ from expfam_jax.core.support import Range
 _P = ParamSpec("_P")
 
 
-def _fixed_number(name: str, value: Any, allowed: Range) -> Any:
+def fixed_number(name: str, value: Any, allowed: Range) -> Any:
     if isinstance(value, jax.core.Tracer):
         return value
     array = np.asarray(intake.numbers(FLOAT64, value, name), np.float64)
@@ -61,7 +61,7 @@ def family_factory(**fixed: Range) -> Callable[[Callable[_P, Family]], Callable[
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
             numbers = {
-                name: _fixed_number(name, value, fixed[name])
+                name: fixed_number(name, value, fixed[name])
                 for name, value in bound.arguments.items()
                 if name in fixed and value is not None
             }

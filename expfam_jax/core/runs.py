@@ -65,6 +65,19 @@ class _Windows:
         return [*cut, present, *(a[position] for a in per_fit)], position
 
 
+def take(tree: PyTree, chosen: Int[np.ndarray, " fits"]) -> PyTree:
+    return jax.tree.map(lambda a: a if len(a) == 1 else a[chosen], tree)
+
+
+def merge(mode: Mode, whole: PyTree, chosen: Int[np.ndarray, " fits"], part: PyTree) -> PyTree:
+    """`whole`, with the results of the chosen fits replaced."""
+    return jax.tree.map(
+        lambda a, b: put(np.require(a, requirements="W") if mode.on_host else a, chosen, b),
+        whole,
+        part,
+    )
+
+
 def put(array: Any, index: Any, values: Any) -> Any:
     """The array with these entries replaced; a NumPy array is changed in place."""
     if isinstance(array, jax.Array):
@@ -125,6 +138,12 @@ class Table(NamedTuple):
         one = jax.tree.map(lambda a: xp.ones((1, *a.shape[1:]), a.dtype), per_fit)
         found, per_row = Table(self.mode, rows, 1, np.zeros(1, int), True).map(kernel, one)
         return jax.tree.map(lambda a: a[:0], found), jax.tree.map(self._blank, per_row)
+
+    def rows_at(self, fit: int) -> tuple[int, slice]:
+        """One fit's lane, and its rows there."""
+        lane, run = divmod(int(fit), len(self.sizes))
+        begin = self.sizes[:run].sum()
+        return lane, slice(begin, begin + self.sizes[run])
 
     def rows_of(self, chosen: Int[np.ndarray, " fits"]) -> Bool[np.ndarray, "lanes rows"]:
         marked = np.zeros(self.lanes * len(self.sizes), bool)

@@ -33,10 +33,13 @@ _ADVICE = {
     Status.NO_MLE: (
         "The likelihood has no maximum inside the model, as when all rows are equal, an outcome "
         "never occurs, the columns separate the outcomes, or a simpler family at this one's edge "
-        "fits best. The numbers are limits. Add data or fit that family; or pass prior= to fit, "
-        "and firth=True or l2= to glm."
+        "fits best. The numbers are limits. Add data or fit that family; or pass prior=, "
+        "or to glm firth=True or l2=."
     ),
-    Status.NOT_IDENTIFIED: "The design is not of full rank. Drop the columns that got NaN.",
+    Status.NOT_IDENTIFIED: (
+        "The data do not determine every parameter, as when a design is not of full rank. Drop "
+        "the columns, or fix the parameters, that got NaN."
+    ),
     Status.DEGENERATE: "Every restart drove the likelihood to +inf. Pass prior=, or lower k.",
     Status.IMPRECISE: (
         "Rounding would show in the estimate, so it is NaN. Use float64, centre and rescale the "
@@ -44,7 +47,7 @@ _ADVICE = {
     ),
     Status.MAX_ITER: (
         "The search ended undecided, and the numbers are its last iterate. Raise max_iter=, or "
-        "give the family a start=."
+        "give the family a start=, or em an init=."
     ),
     Status.BAD_DATA: (
         "A value is missing or outside the support, a weight is negative, or there are no rows. "
@@ -65,6 +68,12 @@ def _frames_to_caller() -> int:
     while frame and frame.f_code.co_filename.startswith(package):
         frame, level = frame.f_back, level + 1
     return level
+
+
+def also_bad(rows: Int[np.ndarray, " bad"]) -> str:
+    """What an error that names the first of these rows adds about the others."""
+    others = f" Also bad: {len(rows) - 1:,} more, from row {', row '.join(map(str, rows[1:6]))}."
+    return others * (len(rows) > 1)
 
 
 def index_name(index: tuple[int, ...]) -> str:

@@ -47,7 +47,7 @@ def _by_quadrature(definition: Definition, eta: PyTree, x: _Number) -> tuple[_Nu
     return jnp.where(upper, log1mexp(near), near), jnp.where(upper, near, log1mexp(near))
 
 
-def _log_tails(
+def log_tails(
     definition: Definition, mend: bool, eta: PyTree, x: _Number
 ) -> tuple[_Number, _Number]:
     support = definition.support
@@ -90,7 +90,7 @@ def tail(
     Only with `mend` does quadrature step in where the family's `log_tails` gives NaN.
     """
     definition, eta, frame = centred(definition, eta, definition.full.log_tails is None)
-    found = jnp.where(upper, *_log_tails(definition, mend, eta, frame.local(x))[::-1])
+    found = jnp.where(upper, *log_tails(definition, mend, eta, frame.local(x))[::-1])
     return jnp.where(log, found, jnp.exp(found))
 
 
@@ -117,7 +117,7 @@ def _excess(
 
     The scale is log(−log tail), in which nearly every tail is nearly straight.
     """
-    lower, upper = _log_tails(definition, mend, eta, x)
+    lower, upper = log_tails(definition, mend, eta, x)
     log = jnp.where(q > 0.5, upper, lower)
     excess = jnp.log(log / jnp.log(jnp.where(q > 0.5, 1 - q, q)))
     return jnp.where(q > 0.5, excess, -excess), log

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from expfam_jax.core import intake, inversion, tables
 from expfam_jax.core.batching import map_fits
@@ -21,6 +21,7 @@ from expfam_jax.core.definition import Layout
 from expfam_jax.core.family import Family
 from expfam_jax.core.labels import Labels, label_columns
 from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.results import Result, tail_of
 from expfam_jax.core.status import Status
 from expfam_jax.mle import uncertainty
 from expfam_jax.mle.uncertainty import Fitted
@@ -35,20 +36,67 @@ class Estimate(NamedTuple):
     high: PyTree
 
 
-def tail_of(level: float) -> float:
-    """The probability that a two-sided interval leaves out on each side."""
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
-    return (1 - level) / 2
-
-
-def _normal_quantile(level: float) -> float:
+def normal_quantile(level: float) -> float:
     return -statistics.NormalDist().inv_cdf(tail_of(level))
+
+
+class NamedResult(Result):
+    """A result with `params`, `stderr`, `confint` and a `_title`."""
+
+    @staticmethod
+    def _in_range(scale: str) -> bool:
+        if scale not in ("range", "linear"):
+            raise ValueError(f"scale must be 'range' or 'linear', not {scale!r}.")
+        return scale == "range"
+
+    def to_frame(self: Any, library: str | None = None) -> Any:
+        """One row per fit, in a frame of `library`: by default the one that came in, or pandas."""
+        return tables.to_frame(self._table(), library or self._labels.library)
+
+    def _table(self: Any) -> dict[str, np.ndarray]:
+        batch = self.status.shape
+        estimates, errors = (tables.entries(part, batch) for part in (self.params, self.stderr))
+        numbers = {"status": tables.status_names(self.status), "n": np.ravel(self.n)}
+        for name, values in estimates.items():
+            numbers |= {name: values, f"{name}_stderr": errors[name]}
+        numbers["log_likelihood"] = np.ravel(self.log_likelihood)
+        return tables.with_labels(self._labels.table(batch), numbers)
+
+    def summary(self: Any, level: float = 0.95) -> str:
+        """A report in plain text: the estimates of one fit, or the first rows of a batch."""
+        if self.status.ndim:
+            return tables.report(repr(self), self._table(), tables.advice(self.status))
+        estimates = tables.entries(self.params, ())
+        ends = self.confint(level)
+        columns = {"estimate": self.params, "stderr": self.stderr} | {
+            f"{50 + sign * 50 * level:g}%": jax.tree.map(operator.itemgetter((..., end)), ends)
+            for end, sign in enumerate((-1, 1))
+        }
+        table = {"": np.array(list(estimates))}
+        for heading, part in columns.items():
+            values = tables.entries(part, ())
+            table[heading] = np.concatenate([values[name] for name in estimates])
+        title = f"{self._title}: {Status(int(self.status)).name}, n = {self.n:g}"
+        fit = f"log-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}, BIC {self.bic:.6g}"
+        return tables.report(title, table, [fit, *tables.advice(self.status)])
+
+    def __repr__(self: Any) -> str:
+        if not self._is_concrete:
+            return f"{type(self).__name__}(traced)"
+        if self.status.ndim:
+            counts = tables.status_counts(self.status)
+            return f"{type(self).__name__}({self._title}, batch={self.status.shape}, {counts})"
+        shown = list(tables.entries(self.params, ()).items())
+        values = ", ".join(f"{name}={value[0]:.6g}" for name, value in shown[:8])
+        status = Status(int(self.status)).name
+        return (
+            f"{type(self).__name__}({self._title}, {status}, {values}{', ...' * (len(shown) > 8)})"
+        )
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class FitResult:
+class FitResult(NamedResult):
     """A batch of fits. Every field leads with the batch's axes, and no rows of data are kept."""
 
     family: Family
@@ -59,10 +107,6 @@ class FitResult:
     def status(self) -> Int[Array, "*batch"]:
         """How each fit ended, as values of `Status`."""
         return self._fit.status
-
-    @property
-    def converged(self) -> Bool[Array, "*batch"]:
-        return self.status == int(Status.CONVERGED)
 
     @property
     def n_iter(self) -> Int[Array, "*batch"]:
@@ -94,26 +138,6 @@ class FitResult:
         counts = (mask.sum(tuple(range(ndim, mask.ndim)), dtype=np.int32) for mask in masks)
         return functools.reduce(operator.add, counts)
 
-    @property
-    def aic(self) -> Float[Array, "*batch"]:
-        return 2 * self.df.astype(self.n.dtype) - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> Float[Array, "*batch"]:
-        with np.errstate(all="ignore"):
-            log_n = self.n.__array_namespace__().log(self.n)
-            return self.df.astype(self.n.dtype) * log_n - 2 * self.log_likelihood
-
-    @property
-    def groups(self) -> np.ndarray | None:
-        """The sorted labels of the last batch axis; tuples, if there were several columns."""
-        return None if self._labels.groups is None else self._labels.groups.labels
-
-    @property
-    def columns(self) -> np.ndarray | None:
-        """The names of the columns, if each column of a data frame was a fit."""
-        return None if self._labels.columns is None else self._labels.columns.labels
-
     def _each_fit(self, mode: Mode, kernel: Callable[..., PyTree], *static: Hashable) -> PyTree:
         batch = self.status.shape
         layout = Layout.of(self._fit.local, len(batch))
@@ -126,27 +150,17 @@ class FitResult:
         fits = jax.tree.map(mode.xp.asarray, (self.family, self._fit))
         fits = reshape_batch(fits, len(batch), (math.prod(batch),))
         found = map_fits(mode, kernel, fits, cost=cost, static=static)
-        return mode.output(reshape_batch(found, 1, batch))
-
-    def _on_first_use(self, kernel: Callable[..., PyTree]) -> PyTree:
-        cache = vars(self).setdefault("_computed", {})
-        if kernel not in cache:
-            with enter(self) as mode:
-                found = self._each_fit(mode, kernel)
-            if mode.traced:
-                return found
-            cache[kernel] = found
-        return cache[kernel]
+        return reshape_batch(found, 1, batch)
 
     @property
     def stderr(self) -> Params:
         """The standard errors of `params`, from the information at the fit."""
-        return dict(self._on_first_use(uncertainty.standard_errors))
+        return dict(self._on_first_use(FitResult._each_fit, uncertainty.standard_errors))
 
     @property
     def cov(self) -> Float[Array, "*batch d d"]:
         """The covariance of the flattened `eta`. A redundant entry is held fixed, so has zeros."""
-        return self._on_first_use(uncertainty.covariance_of_eta)
+        return self._on_first_use(FitResult._each_fit, uncertainty.covariance_of_eta)
 
     def confint(
         self, level: float = 0.95, *, scale: Literal["range", "linear"] = "range"
@@ -157,20 +171,18 @@ class FitResult:
         probability on the logit scale, so each stays in its range. `scale="linear"` gives
         estimate ± z · stderr.
         """
-        if scale not in ("range", "linear"):
-            raise ValueError(f"scale must be 'range' or 'linear', not {scale!r}.")
+        static = (self._in_range(scale),)
         with enter(self) as mode:
-            z = Batched.scalars(mode.dtype.type(_normal_quantile(level)))
+            z = Batched.scalars(mode.dtype.type(normal_quantile(level)))
             both = (self._fit.params, OrderedDict(self.stderr))
             given = (Batched.leading(part, self.status.ndim) for part in both)
-            static = (scale == "range",)
             return dict(apply(mode, uncertainty.intervals, self.family, *given, z, static=static))
 
     def estimate(self, fn: Callable[[PyTree], PyTree], level: float = 0.95) -> Estimate:
         """Any JAX function of one fit's `eta`, with its standard error and interval."""
-        z = _normal_quantile(level)
+        z = normal_quantile(level)
         with enter(self) as mode:
-            value, error = self._each_fit(mode, uncertainty.function_of_eta, fn)
+            value, error = mode.output(self._each_fit(mode, uncertainty.function_of_eta, fn))
             low, high = (jax.tree.map(lambda v, e, k=k: v + k * e, value, error) for k in (-z, z))
             return Estimate(value, error, low, high)
 
@@ -215,53 +227,7 @@ class FitResult:
         family, fit = jax.tree.map(lambda leaf: leaf[place], (self.family, self._fit))
         return FitResult(family, fit, labels)
 
-    __iter__ = None  # a label need not be an integer, so indexing must not imply iteration
-
-    def to_frame(self, library: str | None = None) -> Any:
-        """One row per fit, in a frame of `library`: by default the one that came in, or pandas."""
-        return tables.to_frame(self._table(), library or self._labels.library)
-
     @property
     def _title(self) -> str:
         """The family as it was given. After a profile, `family` holds an estimate as well."""
         return repr(self.family) if self._fit.errors is None else f"{self.family.name}()"
-
-    def _table(self) -> dict[str, np.ndarray]:
-        batch = self.status.shape
-        estimates, errors = (tables.entries(part, batch) for part in (self.params, self.stderr))
-        numbers = {"status": tables.status_names(self.status), "n": np.ravel(self.n)}
-        for name, values in estimates.items():
-            numbers |= {name: values, f"{name}_stderr": errors[name]}
-        numbers["log_likelihood"] = np.ravel(self.log_likelihood)
-        return tables.with_labels(self._labels.table(batch), numbers)
-
-    def summary(self, level: float = 0.95) -> str:
-        """A report in plain text: the estimates of one fit, or the first rows of a batch."""
-        if self.status.ndim:
-            return tables.report(repr(self), self._table(), tables.advice(self.status))
-        estimates = tables.entries(self.params, ())
-        ends = self.confint(level)
-        columns = {"estimate": self.params, "stderr": self.stderr} | {
-            f"{50 + sign * 50 * level:g}%": jax.tree.map(operator.itemgetter((..., end)), ends)
-            for end, sign in enumerate((-1, 1))
-        }
-        table = {"": np.array(list(estimates))}
-        for heading, part in columns.items():
-            values = tables.entries(part, ())
-            table[heading] = np.concatenate([values[name] for name in estimates])
-        title = f"{self._title}: {Status(int(self.status)).name}, n = {self.n:g}"
-        fit = f"log-likelihood {self.log_likelihood:.6g}, AIC {self.aic:.6g}, BIC {self.bic:.6g}"
-        return tables.report(title, table, [fit, *tables.advice(self.status)])
-
-    def __repr__(self) -> str:
-        if not isinstance(self.status, np.ndarray | np.generic | jax.Array) or isinstance(
-            self.status, jax.core.Tracer
-        ):
-            return f"FitResult({self.family.name})"
-        if self.status.ndim:
-            counts = tables.status_counts(self.status)
-            return f"FitResult({self._title}, batch={self.status.shape}, {counts})"
-        shown = list(tables.entries(self.params, ()).items())
-        values = ", ".join(f"{name}={value[0]:.6g}" for name, value in shown[:8])
-        status = Status(int(self.status)).name
-        return f"FitResult({self._title}, {status}, {values}{', ...' * (len(shown) > 8)})"

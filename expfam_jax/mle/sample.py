@@ -11,6 +11,7 @@ from expfam_jax.core.definition import Definition, all_finite
 from expfam_jax.core.family import Family
 from expfam_jax.core.labels import Axis, Labels, factorize, label_columns
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.status import also_bad
 from expfam_jax.core.tiles import Runs
 
 NanPolicy = Literal["raise", "omit"]
@@ -71,12 +72,8 @@ def read_groups(groups: Any, rows: int, omit: bool) -> tuple[Runs, Axis]:
     return Runs.from_codes(codes, len(axis)), axis
 
 
-def read_sample(
-    mode: Mode, family: Family, x: Any, weights: Any, groups: Any, nan_policy: NanPolicy, data: Any
-) -> Sample:
-    omit, ndim = omits(nan_policy), family.event_ndim
-    x, weights, groups = (intake.column(data, value) for value in (x, weights, groups))
-    x = intake.as_pairs(x) if family.definition.is_complex else x
+def read_rows(mode: Mode, x: Any, ndim: int) -> tuple[Any, Labels]:
+    """x as (*batch, rows, *event). Under a scalar family, each column of a frame is a fit."""
     table = intake.as_table(x)
     labels = Labels() if table is None else Labels(library=table.implementation.value)
     x, wide = intake.numbers(mode, x, "x"), intake.is_frame(table) and ndim == 0
@@ -90,6 +87,16 @@ def read_sample(
             f"x must be shaped (*batch, rows{', ...' * bool(ndim)}) with {ndim} axes per "
             f"observation, but has shape {x.shape}."
         )
+    return x, labels
+
+
+def read_sample(
+    mode: Mode, family: Family, x: Any, weights: Any, groups: Any, nan_policy: NanPolicy, data: Any
+) -> Sample:
+    omit, ndim = omits(nan_policy), family.event_ndim
+    x, weights, groups = (intake.column(data, value) for value in (x, weights, groups))
+    x = intake.as_pairs(x) if family.definition.is_complex else x
+    x, labels = read_rows(mode, x, ndim)
     *lanes, rows = x.shape[: x.ndim - ndim]
     event, shapes = x.shape[x.ndim - ndim :], [tuple(lanes)]
     if weights is not None:
@@ -157,7 +164,4 @@ def explain_bad_data(mode: Mode, family: Family, sample: Sample) -> str:
     row = bad[0]
     cause = next(text for text, rows in causes.items() if rows[row])
     cause = cause.format(weight=weights[row], family=family, support=family.support)
-    others = f" Also bad: {len(bad) - 1:,} more, from row {', row '.join(map(str, bad[1:6]))}."
-    return (
-        f"In row {row}, x is {x[row]}, {cause}{'.' * (cause[-1] != '?')}{others * (len(bad) > 1)}"
-    )
+    return f"In row {row}, x is {x[row]}, {cause}{'.' * (cause[-1] != '?')}{also_bad(bad)}"

@@ -180,7 +180,9 @@ def _interval(kind: str | None, value: Array, half_width: Array) -> Float[Array,
         return jax.nn.sigmoid(jax.scipy.special.logit(value) + reach / (value * (1 - value)))
     on_log_scale = value * jnp.exp(reach / value)
     if kind == "covariance":
-        return jnp.where(jnp.eye(len(value), dtype=bool)[..., None], on_log_scale, value + reach)
+        return jnp.where(
+            jnp.eye(value.shape[-2], dtype=bool)[..., None], on_log_scale, value + reach
+        )
     return on_log_scale if kind == "positive" else value + reach
 
 
@@ -188,7 +190,10 @@ def intervals(
     definition: Definition, in_range: bool, params: Params, errors: Params, z: Array
 ) -> Params:
     """Wald intervals: if `in_range`, on the log or logit scale for a parameter with a range."""
-    kinds = dict(definition.ranges) if in_range else {}
+    return intervals_by_kind(dict(definition.ranges) if in_range else {}, params, errors, z)
+
+
+def intervals_by_kind(kinds: dict[str, str], params: Params, errors: Params, z: Array) -> Params:
     halves = jax.tree.map(lambda error: z * error, errors)
     return OrderedDict(
         (name, jax.tree.map(functools.partial(_interval, kinds.get(name)), value, halves[name]))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import MeanForm
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.status import also_bad
 from expfam_jax.regression.block import Plan, model_of
 from expfam_jax.regression.reading import Inputs
 
@@ -44,6 +45,9 @@ def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool)
     if data.cluster is not None:
         numbers["cluster"] = np.where(data.cluster < 0, np.nan, 0)
 
+    gaps = {f"column {name!r}": np.where(at, np.nan, 0) for name, at in (inputs.gaps or {}).items()}
+    numbers = gaps | numbers
+
     def anywhere(truths: np.ndarray) -> np.ndarray:
         return truths.any(tuple(range(1, truths.ndim)))
 
@@ -69,6 +73,5 @@ def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool)
             ": all are missing or have no weight." if rows else "."
         )
     role, cause = next((role, cause) for role, cause, flags in causes if flags[bad[0]])
-    others = f" Also bad: {len(bad) - 1:,} more, from row {', row '.join(map(str, bad[1:6]))}."
     value = np.squeeze(numbers[role][bad[0]])
-    return f"In row {bad[0]}, {role} is {value}, {cause}.{others * (len(bad) > 1)}"
+    return f"In row {bad[0]}, {role} is {value}, {cause}.{also_bad(bad)}"

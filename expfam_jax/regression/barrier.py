@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import select
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit
-from expfam_jax.regression.rows import each
 from expfam_jax.regression.scoring import PerFit, Points, Run
 
 Search = Callable[[Fit, Points, Bool[Array, " fits"], PerFit], Run]

@@ -19,7 +19,9 @@ class Basis(NamedTuple):
 
     matrix: Float[Array, "p p"] | None  # None leaves the design as it is
     kept: Bool[Array, " p"]
-    aliases: Float[Array, "p p"] | None  # for a column that is not kept, a β that gives Xβ = 0
+    aliases: (
+        Float[Array, "p p"] | None
+    )  # for a column that is not kept, a β that gives |Xβ| < 1 by rounding
     sizes: Float[Array, " p"] | None  # of the columns
     growth: Float[Array, ""]  # how much the basis magnifies the rounding of the design
 
@@ -71,5 +73,5 @@ def orthogonalise(
     growths = sizes @ jnp.abs(matrix)
     growth = jnp.where(waiting, jnp.inf, growths * kept).max()
     matrix = unit[:, None] * matrix
-    aliases = jnp.where(kept, 0, matrix / jnp.where(growths > 0, growths, info.tiny**0.5))
+    aliases = jnp.where(kept, 0, matrix / jnp.where(growths > 0, growths * info.eps**0.5, 1e-18))
     return Basis(matrix * kept, kept, aliases, sizes / unit, growth), damping**2

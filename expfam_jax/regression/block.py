@@ -9,11 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core import inversion
+from expfam_jax.core.blocks import each
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories
 from expfam_jax.regression.models import Centre, Declared, Derived, Limit, LinkChoice
 from expfam_jax.regression.multinomial import Multinomial
-from expfam_jax.regression.rows import Rows, each
+from expfam_jax.regression.rows import Rows
 
 Model = Any  # Declared, Derived or Multinomial
 Method = Literal["pearson", "ml", "cox_reid"]

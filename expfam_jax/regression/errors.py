@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from expfam_jax.core.blocks import each
+from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import triangular
 from expfam_jax.numerics.refine import refine
-from expfam_jax.regression import implicit, scoring
+from expfam_jax.regression import scoring
 from expfam_jax.regression.block import Block, Data, Given, Method, Plan, prepare
 from expfam_jax.regression.models import with_slope
-from expfam_jax.regression.rows import each
 from expfam_jax.regression.solution import Solution, row_lengths, silence
 
 Covariance = Literal["model", "hc0", "hc1", "hc3"]
@@ -93,7 +94,7 @@ def _sandwich(cov: Covariance, block: Block, cluster: Array | None, s: Solution)
         meat = jnp.where(clusters > 1, sums.T @ sums, jnp.nan)
         meat *= 1 if cov == "hc0" else clusters / (clusters - 1)
         meat *= (s.n - 1) / (s.n - s.df) if cov == "hc1" else 1
-    return s.spread @ (meat @ triangular.reduce(meat, s.kept).root)
+    return s.spread @ (meat @ triangular.reduce(meat, s.free).root)
 
 
 def _conclude(options: Options, block: Block, data: Data, tol: Array, s: Solution) -> Solution:
@@ -111,7 +112,7 @@ def _conclude(options: Options, block: Block, data: Data, tol: Array, s: Solutio
     return s._replace(
         status=status.astype(jnp.int32),
         stderr=jnp.where(jnp.isnan(s.stderr), jnp.nan, row_lengths(root)),
-        root=jnp.where(s.kept, root, s.root),
+        root=jnp.where(s.free, root, s.root),
         dispersion=jnp.where(
             (status == Status.IMPRECISE) | (status == Status.BAD_DATA), jnp.nan, dispersion
         ),
@@ -129,4 +130,4 @@ def conclude(
     plan: Plan, options: Options, data: Data, present: Any, per_fit: tuple[Given, Solution]
 ) -> tuple[Solution, None]:
     function, alive = functools.partial(_for_block, plan, options), per_fit[1].status == 0
-    return implicit.differentiable(function, function, alive, (data, present, *per_fit)), None
+    return differentiable(function, function, alive, (data, present, *per_fit)), None

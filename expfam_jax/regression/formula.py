@@ -60,6 +60,7 @@ class Coded(NamedTuple):
     responses: tuple[str, ...]
     levels: tuple[Any, ...] | None  # of a response that is a factor; y holds their positions
     coding: Coding
+    gaps: dict[Any, Rows]  # the rows in which each of the frame's columns has no value
 
 
 class _Names:
@@ -181,6 +182,14 @@ def _spread(values: Any, used: Rows) -> Any:
     return whole
 
 
+def _finite_rows(table: Mapping[Any, Any], variables: Iterable[Variable], rows: int) -> Rows:
+    columns = [table[name] for variable in variables for _, name in variable.columns]
+    finite = [np.isfinite(c.to_numpy()) for c in columns if c.dtype == float]
+    return without_gaps(
+        np.all([np.ones(rows, bool), *finite], axis=0), [c for c in columns if c.dtype != float]
+    )
+
+
 def read_formula(formula: str, data: Any, *, used: Rows | None = None) -> Coded:
     """The arrays of a regression. A missing value gives NaN in the columns that depend on it.
 
@@ -210,14 +219,31 @@ def read_formula(formula: str, data: Any, *, used: Rows | None = None) -> Coded:
 
     variables = _variables(responses, offsets, *terms)
     table = _table(frame, variables, used)
-    complete = without_gaps(np.ones(used.sum(), bool), table.values())
-    if not complete.any():
-        raise ValueError(f"No row to be fitted has a value in each of the columns {list(table)}.")
-    learned: dict[Variable | str, Variable] = {}
-    values = {}
-    for variable in variables:
-        learned[variable], found = variable.learn(table, complete)
-        values[learned[variable]] = found
+    groups = [responses] if bound else [[v] for v in responses]
+    complete, *answered = (
+        _finite_rows(table, part, used.sum()) for part in (_variables(offsets, *terms), *groups)
+    )
+    complete &= np.any(answered, axis=0)  # each response is a fit of its own
+    for _ in range(2):  # a transform such as log may spoil more rows
+        if not complete.any():
+            raise ValueError(
+                f"No row to be fitted has a value in each of the columns {list(table)}."
+            )
+        learned: dict[Variable | str, Variable] = {}
+        values = {}
+        for variable in variables:
+            own = (
+                complete & _finite_rows(table, [variable], len(complete))
+                if variable in responses
+                else complete
+            )
+            learned[variable], found = variable.learn(table, own if own.any() else complete)
+            values[learned[variable]] = found
+        derived = [values[learned[v]] for v in _variables(offsets, *terms) if not v.is_column]
+        spoiled = complete & np.any([np.isnan(a).any(0) for a in derived], axis=0)
+        if not spoiled.any() or (spoiled == complete).all():
+            break
+        complete = complete & ~spoiled
     responses, offsets = [learned[v] for v in responses], [learned[v] for v in offsets]
     for v in responses + offsets:
         if len(v.fields) > 1 or (v.levels is not None and (v in offsets or len(responses) > 1)):
@@ -237,4 +263,5 @@ def read_formula(formula: str, data: Any, *, used: Rows | None = None) -> Coded:
         responses=tuple(v.label for v in responses),
         levels=responses[0].levels,
         coding=Coding(formula, columns, final, tuple(offsets)),
+        gaps={name: _spread(c.isna().to_numpy(), used) == 1 for name, c in table.items()},
     )

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from expfam_jax.core import intake, inversion
+from expfam_jax.core.arrangement import Arrangement
 from expfam_jax.core.broadcasting import Batched, reshape_batch
 from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.form import Categories
@@ -18,7 +19,7 @@ from expfam_jax.mle.sample import NanPolicy, omits, read_groups
 from expfam_jax.regression import arguments, bad_data, errors, reading, stages
 from expfam_jax.regression.block import Given, Method
 from expfam_jax.regression.errors import Covariance
-from expfam_jax.regression.problem import Description, Order, Problem
+from expfam_jax.regression.problem import Description, Problem
 from expfam_jax.regression.result import GLMResult
 
 
@@ -62,7 +63,9 @@ def _solve(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> GLMResult:
         )
         kernel = stages.kernel(errors.conclude, (plan, options), table, given, shared)
         solution, _ = table.map(kernel, (given, solution))
-    data = problem.data._replace(limit=reshape_batch(limit, 1, problem.lanes(batch)))
+    data = problem.data._replace(
+        limit=reshape_batch(limit, 1, problem.about.arrangement.lanes(batch))
+    )
     return GLMResult(reshape_batch(solution, 1, batch), dataclasses.replace(problem, data=data))
 
 
@@ -129,7 +132,8 @@ def glm(
         family, plan, options = arguments.choose(
             family, link, dispersion, cov, cluster is not None, firth, omit
         )
-        inputs = reading.read_inputs(mode, family, X, y, data, rows | {"cluster": cluster})
+        labels = {"cluster": cluster, "groups": groups}
+        inputs = reading.read_inputs(mode, family, X, y, data, rows | labels, omit)
         arguments.require_one_statistic(family, inputs.event)
         plan, runs = plan._replace(event=inputs.event), Runs(np.array([inputs.rows]))
         if groups is not None:
@@ -148,8 +152,8 @@ def glm(
             "l2": [] if ridge is None else [ridge.shape[:-1]],
         }
         batch = reading.batch_of(inputs, per_fit)
-        lanes = batch if groups is None else batch[:-1]
-        laid_out = reading.lay_out(mode, family, inputs, runs, lanes)
+        arrangement = Arrangement(runs, inputs.rows, inputs.labels)
+        laid_out = reading.lay_out(mode, family, inputs, arrangement, batch)
 
         # A quasi-likelihood or a sandwich asks only that the mean be right.
         quasi = dispersion is not None and not plan.size or cov != "model" or cluster is not None
@@ -159,15 +163,13 @@ def glm(
             ridge = mode.xp.pad(ridge, [(0, 0)] * (ridge.ndim - 1) + [(0, (~columns).sum())])
         given = Given(family, known, ridge, columns, np.bool_(whole), *settings)
         ranks = (0,) * len(jax.tree.leaves((family, known))) + (1,) * (1 + (ridge is not None))
-        given = reading.with_batch_axes(Batched(given, (*ranks, 0, 0, 0)), len(batch))
+        given = Batched(given, (*ranks, 0, 0, 0)).with_axes(len(batch))
         classes = (inputs.levels or tuple(range(form.k))) if isinstance(form, Categories) else None
         about = Description(
             plan,
             options,
             title,
-            inputs.labels,
-            Order(runs),
-            inputs.rows,
+            arrangement,
             inputs.names,
             inputs.by_name,
             inputs.coding,

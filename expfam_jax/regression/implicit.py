@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, PyTree
+from jaxtyping import Array
 
-from expfam_jax.core.gradients import gate
+from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import triangular
 from expfam_jax.numerics.refine import as_root
@@ -17,34 +17,8 @@ from expfam_jax.regression import scoring, size
 from expfam_jax.regression.block import Data, Fit, Given, Plan, prepare
 from expfam_jax.regression.models import with_curvature, with_slope
 from expfam_jax.regression.rotation import coordinates, rotate
-from expfam_jax.regression.rows import spread
 from expfam_jax.regression.scoring import Free, Points, Run
 from expfam_jax.regression.solution import Solution, measure, publish
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def differentiable(
-    value: Callable[..., PyTree],
-    smooth: Callable[..., PyTree],
-    alive: Bool[Array, " fits"],
-    given: Any,
-) -> PyTree:
-    """`value(*given)`, with the derivatives of `smooth` for the fits that are `alive`.
-
-    A shared array is copied for each fit, to keep out the NaN of a failed one. That costs nothing
-    until a derivative is taken.
-    """
-    return value(*given)
-
-
-@differentiable.defjvp
-def _differentiable_jvp(value: Any, smooth: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
-    alive, given = primals
-
-    def gated(given: Any) -> PyTree:
-        return gate(alive, smooth(*gate(alive, spread(given, len(alive)))))
-
-    return differentiable(value, smooth, alive, given), jax.jvp(gated, (given,), (tangents[1],))[1]
 
 
 def _as_minimum(plan: Plan, fit: Fit, free: Free, point: Points) -> Points:

@@ -6,13 +6,13 @@ from typing import Any, Literal, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from expfam_jax.core.blocks import each
 from expfam_jax.core.form import MeanForm
+from expfam_jax.core.gradients import differentiable
 from expfam_jax.regression import errors
 from expfam_jax.regression.block import Block, Data, Given, Plan, prepare
 from expfam_jax.regression.errors import Options
-from expfam_jax.regression.implicit import differentiable
 from expfam_jax.regression.models import with_slope
-from expfam_jax.regression.rows import each
 from expfam_jax.regression.solution import Solution
 
 Residual = Literal["deviance", "pearson", "response", "working"]

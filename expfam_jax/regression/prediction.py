@@ -1,44 +1,37 @@
 """Means at new rows, with their errors; and their limits, where a fit is separated."""
 
-import itertools
-import math
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from expfam_jax.core import intake
-from expfam_jax.core.batching import next_power
-from expfam_jax.core.broadcasting import Batched, batch_shape
-from expfam_jax.core.labels import label_columns
+from expfam_jax.core.arrangement import flatten, unflatten
+from expfam_jax.core.blocks import each
+from expfam_jax.core.broadcasting import Batched
+from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.mode import Mode
-from expfam_jax.core.runs import Table
-from expfam_jax.core.status import Status
-from expfam_jax.core.tiles import Runs
+from expfam_jax.core.runs import take
 from expfam_jax.mle.result import Estimate
-from expfam_jax.regression import reading, stages
-from expfam_jax.regression.block import Data, Given, Model, Plan, explore, prepare
-from expfam_jax.regression.implicit import differentiable
+from expfam_jax.regression import limits, reading, stages
+from expfam_jax.regression.block import Data, Given, Model, Plan, explore
 from expfam_jax.regression.models import with_slope
-from expfam_jax.regression.problem import Problem, flatten, is_small
-from expfam_jax.regression.rotation import coordinates, rotate
-from expfam_jax.regression.rows import each
+from expfam_jax.regression.problem import Problem
 from expfam_jax.regression.separation import UNDETERMINED
 from expfam_jax.regression.solution import Solution, row_lengths
-from expfam_jax.regression.thorough import find_cone
 
 Scale = Literal["response", "link"]
 Interval = Literal["confidence", "prediction"]
 
-_ROWS_AT_ONCE = 1024  # whose limits are sought
+_HELD = 2**20  # numbers, for the errors of a chunk of rows
 
 
 def read_rows(
     mode: Mode, problem: Problem, X: Any, offset: Any, groups: Any
 ) -> tuple[Batched, Any]:
-    """The new rows as `Data`, and the position of each one's group, if they have groups."""
+    """The new rows as `Data`, and their groups."""
     about, table, parts = problem.about, intake.as_table(X), []
     frame, axis = X if intake.is_frame(table) else None, about.labels.groups
     if frame is not None:
@@ -51,6 +44,8 @@ def read_rows(
             parts += [] if part is None else [part]
         elif about.by_name:
             X = intake.in_order(table, about.by_name, "X")
+    if about.coding and frame is None and (table is not None or hasattr(X, "keys")):
+        raise TypeError(f"X must be a data frame or a design, not {type(X).__name__}.")
     if offset is None and (about.offset or about.coding and about.coding.has_offset and not parts):
         raise ValueError(
             "The fit had an offset, so a prediction needs one. Pass offset=0 to leave it out."
@@ -69,78 +64,27 @@ def read_rows(
         np.zeros((rows, 1), mode.dtype),
     )
     new = Batched(Data(x, None, mode.floats(total)), (2, 2))
-    if groups is None:
-        return new, None
-    if axis is None:
-        raise ValueError("groups= needs a result that was fitted by groups.")
-    return new, axis.locate(label_columns(intake.column(frame, groups), rows))
-
-
-def _pairs(k: int) -> Float[np.ndarray, "pairs k"]:
-    """Each later logit less each earlier one, the first of which is 0."""
-    logits = np.eye(k + 1)[:, 1:]
-    return np.array([b - a for a, b in itertools.combinations(logits, 2)])
-
-
-def _limits(plan: Plan, data: Data, present: Any, per_fit: Any) -> tuple[Array, None]:
-    given, x = per_fit
-    block = prepare(plan, data, present, given)
-    fit, basis, _ = rotate("own", block.fit, given)
-    k, (fits, rows, p) = fit.model.predictors, x.shape
-    pairs = jnp.asarray(_pairs(k), x.dtype)
-    functions = (pairs[:, None, :, None] * x[:, None, :, None]).reshape(fits, -1, k * p)
-    cone = find_cone(plan, fit, basis, coordinates(block, basis), functions, block.valid)
-    signs = jnp.where(cone.decided[:, None], cone.signs, UNDETERMINED).reshape(-1, len(pairs), rows)
-    if fit.rows.t.shape[1] == 1:
-        return signs.mT, None
-    # A class is lost if any other leaves it behind, and the rest must keep their distances.
-    first, second = np.array(list(itertools.combinations(range(k + 1), 2))).T
-    lost = jnp.zeros((len(signs), k + 1, rows), bool)
-    lost = lost.at[:, first].max(signs == 1).at[:, second].max(signs == -1)
-    unsure = ((signs == UNDETERMINED) & ~lost[:, first] & ~lost[:, second]).any(1, keepdims=True)
-    return jnp.where(unsure, UNDETERMINED, -lost.astype(jnp.int8)).mT, None
-
-
-def _find_limits(
-    plan: Plan,
-    fitted: Table,
-    given: Given,
-    s: Solution,
-    new: Table,
-    owner: Int[np.ndarray, " fits"],
-) -> Int[np.ndarray, "lanes rows outcomes"]:
-    """The limit of each new row of a separated fit. `owner` is the fit that each new one is of."""
-    outcomes = fitted.rows.limit.shape[-1]
-    found = np.zeros((new.lanes, new.sizes.sum(), outcomes), np.int8)
-    separated = (np.asarray(s.kept) & ~np.isfinite(np.asarray(s.coef))).any(1) & (
-        np.asarray(s.status) < Status.IMPRECISE
-    )
-    [wanted] = np.nonzero(separated[owner])
-    lane, run = np.divmod(wanted, len(new.sizes))
-    sizes, begin = new.sizes[run], (new.sizes.cumsum() - new.sizes)[run]
-    width = min(next_power(4, max(sizes.max(initial=1), 16)), _ROWS_AT_ONCE)
-    x = np.nan_to_num(np.asarray(new.rows.x), posinf=0, neginf=0)
-    kernel = stages.kernel(_limits, (plan,), fitted, given, False)
-    for start in range(0, sizes.max(initial=0), width):
-        [at] = np.nonzero(sizes > start)
-        rows = begin[at, None] + np.minimum(start + np.arange(width), sizes[at, None] - 1)
-        part, chosen = x[lane[at, None] * (len(x) > 1), rows], owner[wanted[at]]
-        found[lane[at, None], rows] = fitted.map(
-            kernel, (stages.take(given, chosen), part), chosen
-        )[0]
-    return found
+    return new, intake.column(frame, groups)
 
 
 def _predict(
-    scale: Scale, interval: Interval | None, model: Model, data: Data, s: Solution, quantile: Array
+    scale: Scale,
+    interval: Interval | None,
+    separated: bool,
+    model: Model,
+    data: Data,
+    s: Solution,
+    quantile: Array,
 ) -> Any:
-    k, x, eps = model.predictors, data.x, jnp.finfo(data.x.dtype).eps
+    k, x = model.predictors, data.x
     z = s.point.reshape(k, -1) @ x.T + data.offset.T  # type: ignore[union-attr]
-    # A row has a prediction only if it respects what made the aliased columns aliased.
-    aliases = jnp.where(s.kept, 0, s.root)[: x.shape[1], : x.shape[1]]
-    known = (jnp.abs(x @ aliases) <= jnp.sqrt(eps)).all(1)
-    limit = None if data.limit is None else data.limit.T
-    known &= True if limit is None else (limit != UNDETERMINED).all(0)
+    # The fit says nothing of a row that feels a direction which it left unidentified.
+    limit, p = None if data.limit is None else data.limit.T, x.shape[1]
+    known = (jnp.abs(x @ jnp.where(s.kept[:p], 0, s.root[:p, :p])) < 1).all(1)
+    if limit is not None:
+        known &= (limit != UNDETERMINED).all(0)
+    elif separated:
+        known &= (jnp.abs(x @ jnp.where(s.free, 0, s.root).reshape(k, p, -1)) < 1).all((0, 2))
     state, white = model.at_limit(z, limit), x @ s.spread.reshape(k, x.shape[1], -1)
     if scale == "response":
         value = model.mean(state)
@@ -168,10 +112,19 @@ def _predict(
     return Estimate(*(jnp.where(known, part, jnp.nan).T for part in (value, stderr, *ends)))
 
 
-def _for_block(plan: Plan, scale: Scale, interval: Any, data: Data, _: Any, per_fit: Any) -> Any:
+def _for_block(plan: Plan, choices: Any, data: Data, _: Any, per_fit: Any) -> Any:
+    def of_one(model: Model, data: Data, s: Solution, quantile: Array) -> Any:
+        def at(data: Data) -> Any:
+            return _predict(*choices, model, data, s, quantile)  # type: ignore[call-arg]
+
+        chunk = max(1, _HELD // (model.predictors * len(s.point)))
+        if len(data.x) <= chunk:
+            return at(data)
+        found = jax.lax.map(at, jax.tree.map(lambda a: a[:, None], data), batch_size=chunk)
+        return jax.tree.map(lambda a: a[:, 0], found)
+
     def on_block(data: Data, given: Given, s: Solution, quantile: Array) -> Any:
-        model = explore(plan, given.family, data.x)
-        return each(lambda *one: _predict(scale, interval, *one), model, data, s, quantile)
+        return each(of_one, explore(plan, given.family, data.x), data, s, quantile)
 
     status = per_fit[1].status
     return status, differentiable(on_block, on_block, status == 0, (data, *per_fit))
@@ -182,7 +135,7 @@ def predict(
     problem: Problem,
     solution: Solution,
     new: Batched,
-    places: Int[np.ndarray, " rows"] | None,
+    groups: Any,
     quantile: Any,
     scale: Scale,
     interval: Interval | None,
@@ -191,28 +144,19 @@ def predict(
     batch, plan, rows = solution.status.shape, problem.about.plan, new.tree.x.shape[-2]
     fitted, given = problem.table(mode, batch)
     s, quantile = flatten(mode, (solution, quantile), batch)
-    runs = Runs(np.array([rows])) if places is None else Runs.from_codes(places, batch[-1])
-    lanes = batch_shape(batch if places is None else batch[:-1], *new.shapes())
-    every = np.arange(math.prod(batch)).reshape(batch)
-    owner = np.broadcast_to(every, lanes if places is None else (*lanes, batch[-1])).ravel()
-    data = flatten(mode, reading.with_batch_axes(new, len(lanes)), lanes)
-    data = data if runs.order is None else jax.tree.map(lambda a: a.take(runs.order, axis=1), data)
-    small = is_small(mode, math.prod(lanes), rows, len(problem.about.names))
-    table = Table(mode, data, math.prod(lanes), runs.sizes, small)
-    if fitted.rows.limit is not None:
-        if mode.traced:
-            unknown = (s.kept & ~jnp.isfinite(s.coef)).any(1, keepdims=True)
-            s = s._replace(point=jnp.where(unknown, jnp.nan, s.point))
-        else:
-            limit = _find_limits(plan, fitted, given, s, table, owner)
-            table = table._replace(rows=data._replace(limit=limit))
+    arrangement, wide, owner = problem.about.arrangement.route(batch, new, rows, groups)
+    data = unflatten(arrangement.keep(mode, new, wide), arrangement.lanes(wide))
+    table = arrangement.table(mode, data, wide, len(problem.about.names))
+    separated = fitted.rows.limit is not None
+    if separated and not mode.traced:
+        limit = limits.at_new_rows(fitted, s, table, owner)
+        table = table._replace(rows=table.rows._replace(limit=limit))
     shared = stages.shares_design(table) and interval is None
-    kernel = stages.kernel(_for_block, (plan, scale, interval), table, given, shared)
-    _, found = table.map(kernel, stages.take((given, s, quantile), owner))
+    kernel = stages.kernel(_for_block, (plan, (scale, interval, separated)), table, given, shared)
+    _, found = table.map(kernel, take((given, s, quantile), owner))
 
     def arrange(part: Any) -> Any:
-        part = part if runs.order is None else part[:, np.argsort(runs.order)]
-        part = part.reshape(lanes + part.shape[1:])
+        part = arrangement.in_users_order(part, wide)
         return part if problem.about.classes else part[..., 0]
 
     return mode.output(jax.tree.map(arrange, found))

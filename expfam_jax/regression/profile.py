@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from expfam_jax.core.runs import Table
+from expfam_jax.core.blocks import each
+from expfam_jax.core.runs import Table, take
 from expfam_jax.core.status import Status
 from expfam_jax.regression import errors, stages
 from expfam_jax.regression.block import Data, Given, Plan, model_of, prepare
-from expfam_jax.regression.rows import each
 from expfam_jax.regression.solution import Solution
 from expfam_jax.regression.thorough import thorough
 
@@ -115,7 +115,7 @@ def intervals(
 
     def loss(index: np.ndarray, value: _Ends) -> _Ends:
         holding = s.kept[fit], index.astype(np.int32), value.astype(s.coef.dtype)
-        return np.asarray(table.map(kernel, (stages.take(given, fit), *holding), fit)[0], float)
+        return np.asarray(table.map(kernel, (take(given, fit), *holding), fit)[0], float)
 
     coef, unit = (
         s.coef[fit, index],

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.core.blocks import each, spread
 from expfam_jax.core.gradients import select
 from expfam_jax.core.status import Status
 from expfam_jax.numerics.linalg import add_along
@@ -16,7 +17,7 @@ from expfam_jax.regression import scoring
 from expfam_jax.regression.basis import Basis
 from expfam_jax.regression.block import Block, Fit, Given, Plan
 from expfam_jax.regression.rotation import Rotation, coordinates, most_inflation, rotate
-from expfam_jax.regression.rows import Rows, each, spread
+from expfam_jax.regression.rows import Rows
 from expfam_jax.regression.scoring import Points, Run
 from expfam_jax.regression.size import searcher
 from expfam_jax.regression.solution import (

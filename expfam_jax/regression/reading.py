@@ -5,21 +5,18 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import PyTree
 
 from expfam_jax.core import intake
-from expfam_jax.core.batching import owned
+from expfam_jax.core.arrangement import Arrangement, is_small, unflatten
 from expfam_jax.core.broadcasting import Batched, batch_shape
 from expfam_jax.core.definition import MAX_DENSE
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories, MeanForm
 from expfam_jax.core.labels import Axis, Labels, factorize, label_columns
 from expfam_jax.core.mode import FLOAT64, Mode
-from expfam_jax.core.tiles import Runs
 from expfam_jax.mle.sample import per_row
 from expfam_jax.regression.block import Data
 from expfam_jax.regression.formula import Coding, read_formula
-from expfam_jax.regression.problem import flatten, is_small
 
 _PADDED_COLUMNS = 8  # a tiny job has a multiple of this many, so that a new column seldom compiles
 
@@ -33,7 +30,8 @@ class Inputs(NamedTuple):
     names: tuple[str, ...]
     by_name: tuple[Any, ...] | None
     coding: Coding | None = None
-    levels: tuple[Any, ...] | None = None
+    levels: tuple[Any, ...] | None = None  # of the response, or the names of its columns
+    gaps: dict[Any, np.ndarray] | None = None
 
     @property
     def rows(self) -> int:
@@ -63,6 +61,7 @@ def offsets(mode: Mode, offset: Any, rows: int, k: int, columns: Axis | None) ->
         offset = per_row(mode, offset, "offset", rows, columns)
         return mode.xp.broadcast_to(offset, (*offset.shape[:-1], rows))[..., None]
     offset = intake.numbers(mode, offset, "offset")
+    offset = offset if offset.ndim else mode.xp.full((rows, k), offset)
     if offset.shape[-2:] != (rows, k):
         raise ValueError(
             f"offset must end in the shape {(rows, k)}, with a column for each class but the "
@@ -71,20 +70,31 @@ def offsets(mode: Mode, offset: Any, rows: int, k: int, columns: Axis | None) ->
     return offset
 
 
+def _fitted_rows(given: dict[str, Any], rows: int, omit: bool) -> np.ndarray:
+    """The rows that the arguments beside a formula leave in some fit."""
+    used = np.ones(rows, bool)
+    for role, value in given.items():
+        if value is None or isinstance(value, jax.core.Tracer):
+            continue
+        if role in ("groups", "cluster"):
+            used &= _label_codes(value, rows, role) >= 0 if omit else True
+        elif (value := intake.numbers(FLOAT64, value, role)).shape[-1:] == (rows,):
+            out = omit & np.isnan(value) | (value == 0) & role.endswith("weights")
+            used &= ~out.reshape(-1, rows).all(0)
+    return used
+
+
 def _from_formula(
-    family: Family, formula: str, data: Any, given: dict[str, Any]
+    family: Family, formula: str, data: Any, given: dict[str, Any], omit: bool
 ) -> tuple[Any, ...]:
-    used = None
-    for role in ("weights", "var_weights"):
-        weights = given[role]
-        if weights is not None and not isinstance(weights, jax.core.Tracer):
-            weights = intake.numbers(FLOAT64, weights, role)
-            if weights.ndim == 1:
-                used = (weights != 0) & (True if used is None else used)
+    frame = intake.as_table(data)
+    used = _fitted_rows(given, len(frame), omit) if intake.is_frame(frame) else None
     coded = read_formula(formula, data, used=used)
     form = family.definition.regression
     if coded.levels is not None:
         classes = form.k if isinstance(form, Categories) else 2 if getattr(form, "trials", 0) else 0
+        if len(coded.levels) == 1:
+            raise ValueError(f"{coded.responses[0]} has the one level {coded.levels[0]!r}.")
         if len(coded.levels) != classes:
             raise ValueError(
                 f"{coded.responses[0]} has the {len(coded.levels)} levels {coded.levels}, which "
@@ -100,26 +110,34 @@ def _from_formula(
     return coded, y, given["trials"] if trials is None else trials, columns
 
 
-def _cluster_codes(cluster: Any, rows: int) -> np.ndarray:
-    if isinstance(cluster, jax.core.Tracer):
-        raise TypeError("cluster must be concrete: close over it, and do not pass it through jit.")
+def _label_codes(labels: Any, rows: int, role: str) -> np.ndarray:
+    if isinstance(labels, jax.core.Tracer):
+        raise TypeError(f"{role} must be concrete: close over it, and do not pass it through jit.")
     try:
-        return factorize(label_columns(cluster, rows))[0]
+        columns = label_columns(labels, rows)
+        codes = factorize(columns)[0]
     except (TypeError, ValueError) as error:
-        raise type(error)(str(error).replace("groups", "cluster")) from None
+        raise type(error)(str(error).replace("groups", role)) from None
+    if role == "cluster" and len(columns) > 1:
+        raise ValueError(
+            "cluster takes one column. There is no two-way clustering; to cluster by the "
+            "combinations, join the columns into one."
+        )
+    return codes
 
 
 def read_inputs(
-    mode: Mode, family: Family, X: Any, y: Any, data: Any, given: dict[str, Any]
+    mode: Mode, family: Family, X: Any, y: Any, data: Any, given: dict[str, Any], omit: bool
 ) -> Inputs:
     """`given` holds the other per-row arguments by name."""
     given = {role: intake.column(data, value) for role, value in given.items()}
-    coded, columns, by_name = None, None, None
+    coded, columns, by_name, levels = None, None, None, None
     if isinstance(X, str):
         if y is not None:
             raise TypeError("A formula names its own response, so pass the frame as data=.")
-        coded, y, given["trials"], columns = _from_formula(family, X, data, given)
+        coded, y, given["trials"], columns = _from_formula(family, X, data, given, omit)
         source, X, names = intake.as_table(data), coded.X, coded.coding.names
+        levels = coded.responses if coded.y.ndim > 1 and family.event_ndim else coded.levels
     else:
         if y is None:
             raise TypeError("glm needs y, unless X is a formula such as 'y ~ x'.")
@@ -130,6 +148,8 @@ def read_inputs(
         if intake.is_frame(response) and not family.event_ndim:
             columns = Axis(("column",), (np.fromiter(response.columns, object),))
             y = intake.numbers(mode, response, "y").T
+        elif intake.is_frame(response):
+            levels = tuple(response.columns)
     x, y, ndim = design(mode, X), intake.numbers(mode, y, "y"), family.event_ndim
     rows, p = x.shape[-2:]
     if y.ndim <= ndim or y.shape[y.ndim - ndim - 1] != rows:
@@ -151,14 +171,16 @@ def read_inputs(
         first, *second = (offsets(mode, part, rows, k, columns) for part in parts)
         found["offset"] = sum(second, first)
     if given["cluster"] is not None:
-        found["cluster"] = _cluster_codes(given["cluster"], rows)
+        found["cluster"] = _label_codes(given["cluster"], rows, "cluster")
     if "trials" in found and not (isinstance(form, MeanForm) and isinstance(form.trials, int)):
         raise ValueError(
             f"trials, or cbind(...) in a formula, goes with bernoulli(), not {family!r}."
         )
     labels = Labels(columns, library="pandas" if source is None else source.implementation.value)
-    inputs = Inputs(Data(x, y, **found), y.shape[y.ndim - ndim :], labels, names, by_name)
-    return inputs._replace(coding=coded.coding, levels=coded.levels) if coded else inputs
+    inputs = Inputs(
+        Data(x, y, **found), y.shape[y.ndim - ndim :], labels, names, by_name, levels=levels
+    )
+    return inputs._replace(coding=coded.coding, gaps=coded.gaps) if coded else inputs
 
 
 def batch_of(inputs: Inputs, per_fit: dict[str, list[tuple[int, ...]]]) -> tuple[int, ...]:
@@ -176,14 +198,6 @@ def batch_of(inputs: Inputs, per_fit: dict[str, list[tuple[int, ...]]]) -> tuple
     return batch_shape(batch, *(shape for shapes in per_fit.values() for shape in shapes))
 
 
-def with_batch_axes(batched: Batched, ndim: int) -> PyTree:
-    """Each leaf with axes of length 1 in front, to make `ndim` batch axes."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(batched.tree)
-    pairs = zip(leaves, batched.ranks, strict=True)
-    return structure.unflatten(a.reshape((1,) * (ndim + r - a.ndim) + a.shape) for a, r in pairs)
-
-
 def _local_clusters(codes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Codes that start from 0 in each run."""
     run = np.repeat(np.arange(len(sizes)), sizes)
@@ -192,17 +206,18 @@ def _local_clusters(codes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return (codes - first[run]).astype(np.int32)
 
 
-def lay_out(mode: Mode, family: Family, inputs: Inputs, runs: Runs, lanes: tuple[int, ...]) -> Data:
-    """The library's own copy of the rows, in the order of their groups, with finite x."""
-    xp, data = mode.xp, flatten(mode, with_batch_axes(inputs.batched, len(lanes)), lanes)
-    cluster, data = inputs.data.cluster, data._replace(cluster=None)
-
-    def own(rows: Any) -> Any:
-        if mode.on_host and (runs.order is not None or not _is_immutable(rows)):
-            return owned(rows, mode.dtype, runs.order)
-        return mode.floats(rows if runs.order is None else rows.take(runs.order, axis=1))
-
-    data, marks = jax.tree.map(own, data), []
+def lay_out(
+    mode: Mode, family: Family, inputs: Inputs, arrangement: Arrangement, batch: tuple[int, ...]
+) -> Data:
+    """The rows as the kernels take them, with finite x."""
+    xp, runs, lanes, cluster = (
+        mode.xp,
+        arrangement.runs,
+        arrangement.lanes(batch),
+        inputs.data.cluster,
+    )
+    floats = inputs._replace(data=inputs.data._replace(cluster=None))
+    data, marks = arrangement.keep(mode, floats.batched, batch), []
     with np.errstate(all="ignore"):
         if not (mode.on_host and np.isfinite(np.einsum("i->", data.x.ravel()))):
             finite, missing = xp.isfinite(data.x), xp.isnan(data.x).any(-1)
@@ -226,28 +241,18 @@ def lay_out(mode: Mode, family: Family, inputs: Inputs, runs: Runs, lanes: tuple
             data = data._replace(
                 y=data.y * data.var_weights, trials=data.var_weights, var_weights=None
             )
-    data = _padded(mode, data, math.prod(lanes))
-    return jax.tree.map(
-        lambda a: a.reshape(((1,) * len(lanes) if len(a) == 1 else lanes) + a.shape[1:]), data
-    )
-
-
-def _is_immutable(array: Any) -> bool:
-    """Whether a NumPy array is a view of a JAX one."""
-    while isinstance(array, np.ndarray) and array.base is not None:
-        array = array.base
-    return type(getattr(array, "obj", array)).__module__.startswith("jax")
+    return unflatten(_padded(mode, data, math.prod(lanes)), lanes)
 
 
 def _padded(mode: Mode, data: Data, lanes: int) -> Data:
     """A small job always has the same arguments, and a tiny one the same few widths."""
     rows, p = data.x.shape[1:]
-    if not is_small(mode, lanes, rows, p):
+    if not is_small(mode, lanes * rows * p):
         return data
     if data.offset is None:
         data = data._replace(offset=np.zeros((1, rows, 1), mode.dtype))
     if data.weights is None:
         data = data._replace(weights=np.ones((1, rows), mode.dtype))
-    missing = -p % _PADDED_COLUMNS if is_small(mode, 16 * lanes, rows, _PADDED_COLUMNS) else 0
+    missing = -p % _PADDED_COLUMNS if is_small(mode, 16 * lanes * rows * _PADDED_COLUMNS) else 0
     zeros = np.zeros((len(data.x), rows, missing), mode.dtype)
     return data._replace(x=np.concatenate([data.x, zeros], axis=2))

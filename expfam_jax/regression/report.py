@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import numpy as np
 
 from expfam_jax.core import tables
@@ -40,9 +39,7 @@ def long_table(result: _Result, about: Description) -> tables.Table:
 
 def headline(result: _Result, about: Description) -> str:
     status: Any = result.status
-    if not isinstance(status, np.ndarray | np.generic | jax.Array) or isinstance(
-        status, jax.core.Tracer
-    ):
+    if not result._is_concrete:
         return f"GLMResult({_model(about)})"
     if status.ndim:
         counts = tables.status_counts(result.status)

@@ -1,48 +1,35 @@
 """The result of `glm`."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from expfam_jax.core import tables
+from expfam_jax.core.arrangement import flatten
 from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.family import Family
+from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.results import Result, tail_of
 from expfam_jax.core.status import Status
-from expfam_jax.mle.result import tail_of
-from expfam_jax.regression import measures, prediction, profile, report, stages
+from expfam_jax.regression import measures, prediction, profile, report, stages, student
 from expfam_jax.regression.arguments import one_of
 from expfam_jax.regression.errors import Options
 from expfam_jax.regression.measures import Measures, Residual
 from expfam_jax.regression.prediction import Interval, Scale
-from expfam_jax.regression.problem import Problem, flatten
+from expfam_jax.regression.problem import Problem
 from expfam_jax.regression.solution import Solution
 
 _PerFit = Float[Array, "*batch"]
 _PerCoefficient = Float[Array, "*batch p"]  # a multinomial has an axis of classes before the last
 
 
-def _student(mode: Mode, name: str, df: Any, at: Any) -> Any:
-    """A function of Student's t from SciPy, since JAX has no quantile. df = ∞ is the normal."""
-    from scipy import special
-
-    def call(df: Any, at: Any) -> Any:
-        return np.asarray(getattr(special, name)(np.float64(df), np.float64(at)), mode.dtype)
-
-    if not mode.traced:
-        return call(df, at)
-    shape = jax.ShapeDtypeStruct(np.broadcast_shapes(df.shape, np.shape(at)), mode.dtype)
-    df, at = jax.numpy.broadcast_arrays(jax.lax.stop_gradient(df), at)
-    return jax.pure_callback(call, shape, df, at, vmap_method="broadcast_all")
-
-
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class GLMResult:
+class GLMResult(Result):
     """A batch of regressions. Every field leads with the batch's axes.
 
     It keeps a copy of the rows, from which deviances and residuals are computed on first use.
@@ -57,8 +44,8 @@ class GLMResult:
         return self._solution.status
 
     @property
-    def converged(self) -> Bool[Array, "*batch"]:
-        return self.status == int(Status.CONVERGED)
+    def _labels(self) -> Labels:
+        return self._problem.about.labels
 
     @property
     def n_iter(self) -> Int[Array, "*batch"]:
@@ -84,18 +71,6 @@ class GLMResult:
     def classes(self) -> tuple[Any, ...] | None:
         """Of a multinomial response. `coef` has a row for each but the first."""
         return self._problem.about.classes
-
-    @property
-    def groups(self) -> np.ndarray | None:
-        """The sorted labels of the last batch axis; tuples, if there were several columns."""
-        axis = self._problem.about.labels.groups
-        return None if axis is None else axis.labels
-
-    @property
-    def columns(self) -> np.ndarray | None:
-        """The names of the responses, if each column of a data frame was a fit."""
-        axis = self._problem.about.labels.columns
-        return None if axis is None else axis.labels
 
     def _by_coefficient(self, flat: Any) -> Any:
         """An array whose first axis after the batch runs over the padded coefficients."""
@@ -167,16 +142,6 @@ class GLMResult:
         per_fit, per_row = table.map(kernel, (given, flatten(mode, self._solution, batch)))
         return reshape_batch(per_fit, 1, batch), per_row
 
-    def _on_first_use(self, compute: Callable[["GLMResult", Mode], PyTree]) -> PyTree:
-        cache = vars(self).setdefault("_computed", {})
-        if compute.__name__ not in cache:
-            with enter(self) as mode:
-                found = mode.output(compute(self, mode))
-            if mode.traced:
-                return found
-            cache[compute.__name__] = found
-        return cache[compute.__name__]
-
     def _measures(self, mode: Mode) -> Measures:
         return self._map(mode, measures.totals, self._problem.about.options)[0]
 
@@ -192,15 +157,6 @@ class GLMResult:
     def log_likelihood(self) -> _PerFit:
         """Without any penalty; NaN for a quasi-likelihood."""
         return self._on_first_use(GLMResult._measures).log_likelihood
-
-    @property
-    def aic(self) -> _PerFit:
-        return 2 * self.df - 2 * self.log_likelihood
-
-    @property
-    def bic(self) -> _PerFit:
-        with np.errstate(all="ignore"):
-            return self.df * self.n.__array_namespace__().log(self.n) - 2 * self.log_likelihood
 
     def _null_deviance(self, mode: Mode) -> _PerFit:
         batch, about = self.status.shape, self._problem.about
@@ -225,13 +181,14 @@ class GLMResult:
         """That of the offset and, if the design has a constant column, an intercept."""
         return self._on_first_use(GLMResult._null_deviance)
 
-    def _degrees(self, mode: Mode) -> Any:
-        """Of Student's t where the dispersion is estimated, and infinite for the normal."""
-        left = mode.xp.asarray(self.df_residual)
-        return left if self._problem.about.plan.estimated else mode.xp.full_like(left, np.inf)
+    @property
+    def _degrees(self) -> Any:
+        """Of Student's t where the dispersion is estimated, and otherwise None."""
+        return self.df_residual if self._problem.about.plan.estimated else None
 
     def _quantile(self, mode: Mode, level: float) -> Any:
-        return -_student(mode, "stdtrit", self._degrees(mode), tail_of(level))
+        found = student.quantile(mode, self._degrees, tail_of(level))
+        return mode.xp.broadcast_to(found, self.status.shape)
 
     def _spread(self, per_fit: Any) -> Any:
         return per_fit.reshape(per_fit.shape + (1,) * (self.coef.ndim - per_fit.ndim))
@@ -246,8 +203,8 @@ class GLMResult:
     def pvalues(self) -> _PerCoefficient:
         """Two-sided, from t where the dispersion is estimated and otherwise from the normal."""
         with enter(self) as mode:
-            degrees = self._spread(self._degrees(mode))
-            return mode.output(2 * _student(mode, "stdtr", degrees, -abs(self.statistic)))
+            degrees = jax.tree.map(self._spread, self._degrees)
+            return mode.output(student.both_tails(mode, degrees, self.statistic))
 
     def confint(
         self, level: float = 0.95, *, method: Literal["wald", "profile"] = "wald"
@@ -278,7 +235,7 @@ class GLMResult:
     def _by_row(self, kind: str) -> Any:
         with enter(self) as mode:
             found = self._map(mode, measures.by_row, kind)[1]
-            found = self._problem.in_users_order(found, self._problem.lanes(self.status.shape))
+            found = self._problem.about.arrangement.in_users_order(found, self.status.shape)
             return mode.output(found if self.classes and kind != "deviance" else found[..., 0])
 
     def residuals(self, kind: Residual = "deviance") -> Float[Array, "*lanes n"]:
@@ -324,17 +281,18 @@ class GLMResult:
                 lambda a: mode.floats(a) if a.dtype.kind == "f" else a,
                 (self._problem, self._solution),
             )
-            new, places = prediction.read_rows(mode, problem, X, offset, groups)
+            new, groups = prediction.read_rows(mode, problem, X, offset, groups)
             quantile = self._quantile(mode, level) if kind else solution.n
-            return prediction.predict(mode, problem, solution, new, places, quantile, scale, kind)
+            return prediction.predict(mode, problem, solution, new, groups, quantile, scale, kind)
 
     def __getitem__(self, key: Any) -> "GLMResult":
         """Groups by label or mask; else columns likewise; else part of the batch by index."""
-        place, labels = self._problem.about.labels.choose(key, self.status.shape)
-        solution = jax.tree.map(lambda leaf: leaf[place], self._solution)
-        return GLMResult(solution, self._problem.part(self.status.shape, place, labels))
-
-    __iter__ = None  # a label need not be an integer, so indexing must not imply iteration
+        problem, about = self._problem, self._problem.about
+        per_fit = self._solution, problem.given
+        arrangement, data, (solution, given) = about.arrangement.part(
+            key, self.status.shape, problem.data, per_fit
+        )
+        return GLMResult(solution, Problem(data, given, about._replace(arrangement=arrangement)))
 
     def to_frame(self, library: str | None = None) -> Any:
         """One row per coefficient of each fit, in a frame of the library that came in."""

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from expfam_jax.core.blocks import each
 from expfam_jax.regression.basis import Basis, orthogonalise
 from expfam_jax.regression.block import Block, Fit, Given
-from expfam_jax.regression.rows import each
 from expfam_jax.regression.scoring import Free
 
 # The design as it is, in one basis for the whole block, or in each fit's own.

@@ -11,27 +11,12 @@ from jax import lax
 from jaxtyping import Array, Float, Int, PyTree
 
 from expfam_jax.core.batching import workers
+from expfam_jax.core.blocks import add, fold
 from expfam_jax.numerics.linalg import add_along
 from expfam_jax.regression.models import ByRow, Limit, Weights
 
 _CHUNK = 2048  # rows that one core sums at once: they stay in cache, and float32 keeps its digits
 _PRODUCTS = 2**18  # the most entries of xxᵀ to hold at once
-
-
-def each(function: Callable[..., PyTree], *trees: PyTree) -> Any:
-    """`function` for each fit of a block. What leads with an axis of length 1 stays shared."""
-    structure: Any
-    leaves, structure = jax.tree.flatten(trees)
-    axes = [None if len(leaf) == 1 else 0 for leaf in leaves]
-    leaves = [leaf[0] if axis is None else leaf for leaf, axis in zip(leaves, axes, strict=True)]
-    if 0 not in axes:
-        return jax.tree.map(lambda a: a[None], function(*structure.unflatten(leaves)))
-    return jax.vmap(lambda *flat: function(*structure.unflatten(flat)), axes)(*leaves)
-
-
-def spread(tree: PyTree, fits: int) -> PyTree:
-    """With what is shared copied for each fit."""
-    return jax.tree.map(lambda a: jnp.broadcast_to(a, (fits, *a.shape[1:])), tree)
 
 
 @jax.tree_util.register_dataclass
@@ -86,28 +71,19 @@ class Rows:
             return min(_CHUNK, max(64, 2 * _PRODUCTS // self.x.shape[-1] ** 2))
         return _CHUNK * min(workers(), 8)
 
-    def total(self, function: Callable[["Rows"], PyTree], join: Any = jnp.add) -> PyTree:
+    def total(self, function: Callable[["Rows"], PyTree], join: Any = add) -> PyTree:
         """The sum of `function` over chunks of rows. It must ignore those of weight 0."""
-        n, chunk, stride = len(self.x), self.chunk, 1 if self.stride is None else self.stride
-        if n <= 2 * chunk:
+        chunk, stride = self.chunk, 1 if self.stride is None else self.stride
+        if len(self.x) <= 2 * chunk:
             return function(self)
 
-        @jax.jit
-        def part(index: Array) -> PyTree:
-            begin = index * stride * chunk
-            start = jnp.minimum(begin, n - chunk)  # the last chunk steps back over its neighbour
+        def part(start: Array, fresh: Array) -> PyTree:
             rows = self.replace(x=None, stride=None)
             rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk, -1), rows)
-            weight = (stride * (start + jnp.arange(chunk) >= begin)).astype(self.x.dtype)
             x = lax.optimization_barrier(lax.dynamic_slice_in_dim(self.x, start, chunk))
-            return function(rows.replace(x=x, weight=rows.weigh(weight)))
+            return function(rows.replace(x=x, weight=rows.weigh((stride * fresh).astype(x.dtype))))
 
-        return lax.fori_loop(
-            0,
-            -(-n // (chunk * stride)),
-            lambda index, sums: jax.tree.map(join, sums, part(index)),
-            jax.tree.map(jnp.zeros_like, part.eval_shape(0)),
-        )
+        return fold(part, len(self.x), chunk, stride=stride, join=join)
 
 
 def _triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -9,11 +9,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core import newton
+from expfam_jax.core.blocks import each, spread
 from expfam_jax.core.gradients import select
 from expfam_jax.numerics import linalg, triangular
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit, Plan
-from expfam_jax.regression.rows import Rows, each, spread
+from expfam_jax.regression.rows import Rows
 
 Points = Float[Array, "fits d"]
 Matrices = Float[Array, "fits d d"]

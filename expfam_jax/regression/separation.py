@@ -185,11 +185,24 @@ def _signs(
     return (sign * moves).astype(jnp.int8), sure
 
 
+@jax.jit
+def signs_in_cone(rows: Float[Array, "m d"], functions: Float[Array, "r d"]) -> Int[Array, " r"]:
+    """`_signs` for unit rows that some direction makes all positive. Rows of zeros are padding."""
+    tolerance = jnp.finfo(rows.dtype).eps ** 0.7
+    constraints = _Constraints(lambda direction: rows @ direction, lambda i: rows[i], tolerance)
+    span = jnp.eye(rows.shape[1], dtype=rows.dtype)
+    signs, sure = _signs(constraints, rows.any(1), span, functions)
+    return jnp.where(sure, signs, UNDETERMINED)
+
+
 class Separation(NamedTuple):
     limit: Int[Array, "outcomes n"]  # the sign of each logit that goes to infinity
     free: Bool[Array, " d"]  # coordinates that the other rows identify, once the rest are held
     signs: Int[Array, " r"]
     decided: Bool[Array, ""]
+    # In the column of each held coordinate, a direction that the other rows do not feel. It is
+    # scaled so that its product with such a row is under 1.
+    span: _Table
 
 
 def separate(
@@ -229,4 +242,7 @@ def separate(
     held = (span != 0).any(1)
     signs, also_sure = _signs(constraints, escaped, span, functions)
     limit = sides * (escaped & held.any()).reshape(sides.shape)
-    return Separation(limit, free & ~held, signs, sure & also_sure)
+    rounding = jnp.maximum(4 * tolerance * len(span) ** 0.5, 1e-10) * jnp.where(
+        held, _lengths(span), 1
+    )
+    return Separation(limit, free & ~held, signs, sure & also_sure, span.T / rounding)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import select
 from expfam_jax.families import negative_binomial
 from expfam_jax.numerics.loops import anywhere
@@ -19,7 +20,7 @@ from expfam_jax.regression import scoring
 from expfam_jax.regression.barrier import Search
 from expfam_jax.regression.block import Fit, Method, Plan
 from expfam_jax.regression.models import with_curvature, with_slope
-from expfam_jax.regression.rows import Rows, each
+from expfam_jax.regression.rows import Rows
 from expfam_jax.regression.scoring import Free, PerFit, Points, Run
 
 _GRID = 10

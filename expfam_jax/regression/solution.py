@@ -5,13 +5,13 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.core.status import Status
 from expfam_jax.numerics.linalg import add_along
 from expfam_jax.regression import scoring
 from expfam_jax.regression.basis import Basis
 from expfam_jax.regression.block import Fit, Given, Plan
-from expfam_jax.regression.rows import each
 from expfam_jax.regression.scoring import Free, Matrices, PerFit, Points, Run
 from expfam_jax.regression.separation import UNDETERMINED
 from expfam_jax.regression.size import finite_alpha, of_size
@@ -25,10 +25,11 @@ class Solution(NamedTuple):
     coef: Points  # with limits, and NaN
     stderr: Points
     point: Points  # finite: it fits the rows that have not gone to infinity
-    # The covariance is root · rootᵀ. The column of an aliased coefficient holds instead a β for
-    # which Xβ = 0, scaled so that rounding gives about one epsilon.
+    # The covariance is root · rootᵀ over the free columns. Each other holds a β that changes the
+    # fit of no finite row, scaled so that its product with such a row is under 1.
     root: Matrices
     kept: Bool[Array, "fits d"]  # not aliased
+    free: Bool[Array, "fits d"]  # nor held for want of finite rows
     n: PerFit  # the sum of the frequencies
     df: PerFit
     dispersion: PerFit
@@ -40,7 +41,7 @@ class Solution(NamedTuple):
 
     @property
     def spread(self) -> Matrices:
-        return self.root * self.kept[..., None, :]
+        return self.root * self.free[..., None, :]
 
 
 def row_lengths(matrices: Float[Array, "... d"]) -> Float[Array, "..."]:
@@ -135,6 +136,7 @@ def publish(
         stderr,
         point,
         root,
+        kept,
         kept,
         *(jnp.broadcast_to(number, status.shape) for number in numbers),
     )

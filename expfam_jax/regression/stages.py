@@ -6,14 +6,13 @@ alone, so a hard fit does not hold up its neighbours.
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int, PyTree
+from jaxtyping import Array, PyTree
 
 from expfam_jax.core.gradients import select
-from expfam_jax.core.runs import Kernel, Table, put
+from expfam_jax.core.runs import Kernel, Table, merge, take
 from expfam_jax.core.status import Status
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression import implicit
@@ -69,10 +68,6 @@ def shares_design(table: Table) -> bool:
     return len(table.rows.x) == 1 and len(table.sizes) == 1 and table.lanes > 1
 
 
-def take(tree: PyTree, chosen: Int[np.ndarray, " fits"]) -> PyTree:
-    return jax.tree.map(lambda a: a if len(a) == 1 else a[chosen], tree)
-
-
 def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
     """Each fit's solution; and each row's limit, or None if no row has gone to infinity."""
     shared, mode = shares_design(table), table.mode
@@ -99,13 +94,7 @@ def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
             outcome = np.where(np.asarray(outcome) == Verdict.SETTLED, 0, Verdict.ROTATE)
         verdict[chosen] = outcome
         found = found._replace(n_iter=found.n_iter + solution.n_iter[chosen])
-        solution = jax.tree.map(
-            lambda a, b, at=chosen: put(
-                np.require(a, requirements="W") if mode.on_host else a, at, b
-            ),
-            solution,
-            found,
-        )
+        solution = merge(mode, solution, chosen, found)
         if limits is not None:
             again = table.rows_of(chosen)[..., None]
             limit = limits if limit is None else mode.xp.where(again, limits, limit)

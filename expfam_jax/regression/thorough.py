@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.core.blocks import each, spread
 from expfam_jax.core.gradients import nan_unless, select
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import triangular
@@ -15,7 +16,6 @@ from expfam_jax.regression import barrier, scoring
 from expfam_jax.regression.basis import Basis
 from expfam_jax.regression.block import Block, Fit, Given, Plan
 from expfam_jax.regression.rotation import Rotation, coordinates, in_basis, most_inflation, rotate
-from expfam_jax.regression.rows import each, spread
 from expfam_jax.regression.scoring import Free, Points, Run
 from expfam_jax.regression.separation import Separation, separate
 from expfam_jax.regression.size import searcher
@@ -33,21 +33,15 @@ _MAX_BASES = 3
 _COLLAPSED = 1e-4  # of the way from a limit to the centre
 
 
-def find_cone(
-    plan: Plan,
-    fit: Fit,
-    basis: Basis,
-    free: Free,
-    functions: Float[Array, "#fits r d"],
-    active: Array,
-) -> Separation:
-    """`functions` are of the coefficients, and get their signs."""
+def _find_cone(plan: Plan, fit: Fit, basis: Basis, free: Free, active: Array) -> Separation:
+    """With the signs of the coefficients, and the span in the design's own coordinates."""
+    none = jnp.zeros((*free.shape, free.shape[1]), fit.n.dtype)
     if plan.firth or not fit.model.separable:
         limit = jnp.zeros((len(free), *fit.rows.t.shape[1:]), jnp.int8)
-        return Separation(limit, free, jnp.zeros((len(free), functions.shape[1]), jnp.int8), active)
-    assert basis.matrix is not None
-    functions = in_design(basis._replace(matrix=basis.matrix.mT), functions.mT).mT
-    return each(separate, fit, free, basis.growth, functions, active)
+        return Separation(limit, free, jnp.zeros(free.shape, jnp.int8), active, none)
+    coefficients = in_design(basis, jnp.eye(free.shape[1], dtype=none.dtype)[None])
+    cone = each(separate, fit, free, basis.growth, coefficients, active)
+    return cone._replace(span=in_design(basis, cone.span))
 
 
 class _Attempt(NamedTuple):
@@ -167,9 +161,8 @@ def _solve(
     """Also the sides of the rows that a runaway search was carrying to a limit."""
     fit, basis, damping = rotate(rotation, block.fit, given)
     kept = coordinates(block, basis)
-    unit = jnp.eye(kept.shape[1], dtype=given.tol.dtype)[None]
     free = kept if pinned is None else kept & ~pinned
-    cone = find_cone(plan, fit, basis, free, unit, block.valid)
+    cone = _find_cone(plan, fit, basis, free, block.valid)
     fit = fit._replace(rows=fit.rows.replace(limit=cone.limit)).without_spent_rows()
     search = searcher(plan, cone.free, kept, max_iter=given.max_iter[0], hasty=False)
     rebase = rotation == "own" and fit.model.predictors == 1
@@ -198,6 +191,7 @@ def _solve(
         status=jnp.where(no_mle, Status.NO_MLE, solution.status).astype(jnp.int32),
         coef=jnp.where(kept, in_design(basis, maximum), jnp.nan),
         stderr=stderr,
-        root=jnp.where(kept[:, None], root, solution.root),
+        root=jnp.where(cone.free[:, None], root, solution.root + cone.span),
+        free=cone.free,
     )
     return silence(with_limits(solution, cone.signs)), cone.limit, runaway

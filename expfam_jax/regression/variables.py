@@ -124,6 +124,10 @@ class Variable:
     contrasts: Any = dataclasses.field(default=None, compare=False)
     metadata: Any = dataclasses.field(default=None, compare=False)
 
+    @property
+    def is_column(self) -> bool:
+        return self.code.isidentifier()
+
     def _on(self, table: Mapping[Any, Any], rows: Rows, state: dict[int, Any]) -> Any:
         given = {a: table[name] if rows.all() else table[name][rows] for a, name in self.columns}
         return _evaluate(self.label, self.code, given, state)

@@ -140,3 +140,27 @@ def test_an_empty_batch(rng):
     result = ef.glm(F.poisson(), design(rng), np.zeros((0, 60)))
     assert result.coef.shape == (0, 3)
     assert result.deviance.shape == (0,)
+
+
+def test_one_responses_gaps_do_not_touch_another(stores):
+    frame = pd.DataFrame(stores).eval("other = sales")
+    frame["other"] = frame.other.where(frame.day != "fri")
+    with pytest.warns(ef.FitWarning, match="NOT_IDENTIFIED: 1, at 'other'"):
+        both = ef.glm(F.poisson(), "sales + other ~ day", data=frame, nan_policy="omit")
+    assert_close(both["sales"].coef, ef.glm(F.poisson(), "sales ~ day", data=frame).coef)
+    with pytest.raises(ValueError, match="column 'other' is nan"):
+        ef.glm(F.poisson(), "other ~ day", data=frame)
+
+
+@pytest.mark.parametrize("term", ["", "+ log(hours)"])
+def test_omitted_rows_define_no_level_or_scale(stores, term):
+    frame = pd.DataFrame(stores).assign(hours=lambda f: np.where(f.day == "fri", -1, f.open))
+    frame["open"] = frame.open.where((frame.day != "fri") | bool(term))
+    formula, options = (
+        f"sales ~ day + scale(price) {term}",
+        {"offset": "open", "nan_policy": "omit"},
+    )
+    result, expected = (
+        ef.glm(F.poisson(), formula, data=f, **options) for f in (frame, frame[frame.day != "fri"])
+    )
+    assert_close(result.coef, expected.coef)

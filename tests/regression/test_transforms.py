@@ -43,3 +43,17 @@ def test_gradients_match_differences_and_a_failed_fit_adds_none(rng):
         with pytest.warns(ef.FitWarning, match="BAD_DATA"):
             up, down = (loss(*given[:k], given[k] + s * move, *given[k + 1 :]) for s in (1, -1))
         assert_close(np.vdot(gradient, move), (up - down) / 2, 1e-5)
+
+
+def test_a_numpy_fit_predicts_inside_a_transformation():
+    result = ef.glm(F.poisson(), [[1, 0], [1, 0], [1, 1]], [1, 3, 8])
+    assert_close(
+        jax.grad(lambda x: result.predict(x).sum())(jnp.ones((1, 2)))[0], 8 * result.coef, 1e-5
+    )
+
+
+def test_students_t_inside_a_transformation(rng):
+    result = ef.glm(F.normal(), design(rng, 6), rng.normal(size=6))
+    with jax.enable_x64(True):
+        found = jax.jit(lambda result: (result.pvalues, result.confint(0.999)))(result)
+    assert_close(found, (result.pvalues, result.confint(0.999)), 1e-9)
