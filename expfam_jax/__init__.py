@@ -1,6 +1,6 @@
 """Batched maximum likelihood for exponential families, from A and T alone."""
 
-from expfam_jax import families, inference, special
+from expfam_jax import families, inference, latent, special
 from expfam_jax.core import support
 from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
@@ -12,6 +12,10 @@ from expfam_jax.core.status import FitWarning, Status
 from expfam_jax.families._curved import curved
 from expfam_jax.families._product import independent, product
 from expfam_jax.families._truncated import truncated
+from expfam_jax.latent.conditional import LatentModel
+from expfam_jax.latent.em import em
+from expfam_jax.latent.reading import Interval
+from expfam_jax.latent.result import EMResult
 from expfam_jax.mle.fit import fit
 from expfam_jax.mle.result import Estimate, FitResult
 from expfam_jax.mle.summary import Summary, summarize
@@ -23,22 +27,27 @@ __version__ = "0.1.0"
 __all__ = [
     "Boundary",
     "Centring",
+    "EMResult",
     "Estimate",
     "Family",
     "FitResult",
     "FitWarning",
     "GLMResult",
+    "Interval",
+    "LatentModel",
     "MeanForm",
     "Prior",
     "Status",
     "Summary",
     "curved",
+    "em",
     "families",
     "family_factory",
     "fit",
     "glm",
     "independent",
     "inference",
+    "latent",
     "product",
     "special",
     "summarize",

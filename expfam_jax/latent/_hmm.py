@@ -1,0 +1,98 @@
+"""Hidden Markov models."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from expfam_jax.core.centring import Params
+from expfam_jax.core.family import Family
+from expfam_jax.latent import chains
+from expfam_jax.latent._mixture import Mixture, checked
+from expfam_jax.latent.members import Members, with_members
+from expfam_jax.latent.records import At, Rows, Totals
+
+_STAYING = (0.7, 0.0, 0.9)  # by restart: the chance of keeping a state, beyond its share
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class HiddenMarkov(Mixture):
+    probabilities = ("initial", "transition")  # type: ignore[assignment]
+    has_sequences = True
+
+    def __repr__(self) -> str:
+        return f"hmm({self.family!r}, k={self.k})"
+
+    @property
+    def simplices(self) -> int:
+        return 1 + self.k
+
+    def _smooth(self, at: At, rows: Rows, given: Members) -> tuple[chains.Smoothed, Rows]:
+        """Also the rows, as (steps, lanes)."""
+        lanes, ones = chains.lanes_for(len(rows.x), self.k), jnp.ones(len(rows.x), rows.x.dtype)
+        filled = Rows(*(ones if part is None else part for part in rows))
+        rows = jax.tree.map(
+            lambda a, fill: chains.into_lanes(a, lanes, fill), filled, Rows(rows.x[0], 0, 1, 0)
+        )
+        steps = len(rows.x)
+        logs = given.by_chunks(rows.x.reshape(steps * lanes, *self.event))
+        logs = jnp.where(
+            rows.weight[:, None] > 0, logs.reshape(self.k, steps, lanes).swapaxes(0, 1), 0
+        )
+        return chains.smooth(at.logs, logs, rows.first > 0, rows.repeats, self.has_zeros), rows
+
+    def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
+        def of(given: Members) -> tuple[Array, Totals]:
+            found, laid = self._smooth(at, rows, given)
+            states = found.states.swapaxes(0, 1)
+            initial = (states * (laid.first * laid.repeats)).sum((1, 2))
+            shares = (states * laid.weight).reshape(self.k, -1)
+            totals = given.total_by_chunks(laid.x.reshape(-1, *self.event), shares)
+            counts = jnp.concatenate([initial[None], found.moves])
+            return (found.logs * laid.repeats).sum(), Totals(*totals, counts)
+
+        return with_members(self, at, of)
+
+    def _first_counts(self, shares: Float[Array, " k"], index: Array) -> Array:
+        staying = jnp.asarray(_STAYING, shares.dtype)[index // 2 % len(_STAYING)]
+        moves = staying * jnp.eye(self.k, dtype=shares.dtype) + (1 - staying) * shares
+        return jnp.concatenate([jnp.ones_like(shares)[None], moves])
+
+    def _smoothed(self, at: At, rows: Rows) -> chains.Smoothed:
+        return with_members(self, at, lambda given: self._smooth(at, rows, given)[0])
+
+    def log_probs(self, at: At, rows: Rows) -> Float[Array, " n"]:
+        return chains.out_of_lanes(self._smoothed(at, rows).logs, len(rows.x))
+
+    def posteriors(self, at: At, rows: Rows) -> Float[Array, "n k"]:
+        return chains.out_of_lanes(self._smoothed(at, rows).states, len(rows.x))
+
+    def predictions(self, at: At, rows: Rows) -> Array:
+        logs = with_members(self, at, lambda given: given.by_chunks(rows.x))
+        return chains.viterbi(at.logs, jnp.where(rows.weight > 0, logs, 0).T, rows.first > 0)
+
+    def draw(self, at: At, key: PRNGKeyArray, n: int) -> tuple[Array, Array]:
+        first, second = jax.random.split(key)
+        edges = jnp.exp(at.logs).cumsum(1)
+
+        def move(row: Array, uniform: Array) -> tuple[Array, Array]:
+            state = (edges[row, :-1] <= uniform * edges[row, -1]).sum(dtype=jnp.int32)
+            return state + 1, state
+
+        _, states = lax.scan(move, jnp.int32(0), jax.random.uniform(first, (n,), edges.dtype))
+        return self._draw_from(at, second, states)
+
+    def join(self, named: Params, probabilities: Float[Array, "k_and_1 k"]) -> Params:
+        return {"initial": probabilities[0], "transition": probabilities[1:]} | named
+
+
+def hmm(family: Family, k: int) -> HiddenMarkov:
+    """The rows come from k members of `family`, between which a hidden Markov chain moves.
+
+    The parameters are `initial`, `transition`, whose row i is the distribution of the state after
+    i, and the family's own with a leading axis of k. A probability that is 0 in `init` stays 0.
+    """
+    return HiddenMarkov(family, k=checked(family, k))

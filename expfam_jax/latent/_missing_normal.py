@@ -1,0 +1,120 @@
+"""Normal vectors with entries that are missing at random."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from expfam_jax.core.centring import Frame
+from expfam_jax.families import multivariate_normal
+from expfam_jax.families._multivariate_normal import to_precision
+from expfam_jax.latent import starts
+from expfam_jax.latent.model import Model
+from expfam_jax.latent.records import At, Rows, Setting, Totals
+from expfam_jax.numerics import definite, triangular
+
+_HELD = 2**17  # entries of the rows' conditional covariances
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class MissingNormal(Model):
+    has_gaps = True
+
+    def __repr__(self) -> str:
+        return "missing_normal()"
+
+    @property
+    def row_work(self) -> int:
+        return math.prod(self.event) ** 2
+
+    @property
+    def requirement(self) -> str:
+        return "finite numbers, or NaN for a gap"
+
+    def is_missing(self, x: Array) -> Bool[Array, ""]:
+        return jnp.isnan(x).all()
+
+    def is_possible(self, x: Array) -> Bool[Array, ""]:
+        return ~jnp.isinf(x).any()
+
+    def _given(self, at: At, x: Float[Array, "n p"]) -> tuple[Array, Array, Array]:
+        """Each row's log-density, its filled form, and the root of the gaps' covariance.
+
+        The rows are last, and all is in the frame.
+        """
+        frame = Frame(at.frames.shift[0], at.frames.scale[0])
+        linear, packed = self.layout.unravel(at.members[0])
+        precision, gaps = to_precision(packed), jnp.isnan(x).T
+        mean = definite.solve(precision, linear)
+        seen = jnp.where(gaps, 0, (frame.local(jnp.nan_to_num(x)) - mean).T)
+        found = triangular.reduce(
+            jnp.broadcast_to(precision[..., None], (len(mean), *gaps.shape)), gaps
+        )
+        pull = (found.root * (precision @ seen)[:, None]).sum(0)
+        filled = seen - (found.root * pull).sum(1)
+        log_det = definite.log_det(precision) - found.log_det
+        units = (jnp.log(frame.scale) + math.log(2 * math.pi) / 2) @ (~gaps).astype(x.dtype)
+        logs = (log_det - (filled * (precision @ filled)).sum(0)) / 2 - units
+        return logs, filled + mean[:, None], found.root
+
+    @property
+    def _chunk(self) -> int:
+        return max(16, min(2048, _HELD // self.row_work))
+
+    def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
+        def of(rows: Rows) -> tuple[Array, Totals]:
+            logs, filled, root = self._given(at, rows.x)
+            squares = rows.weigh(filled) @ filled.T + jnp.einsum(
+                "ikn,jkn->ij", rows.weigh(root), root
+            )
+            sums = jnp.concatenate([rows.weigh(filled).sum(1), definite.pack(squares)])
+            mass = rows.weigh(jnp.ones_like(logs)).sum()
+            return rows.weigh(logs).sum(), Totals(mass[None], sums[None], jnp.zeros_like(at.logs))
+
+        return rows.total(of, self._chunk)
+
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
+        """Independent columns, each with the variance of its own entries."""
+        local = setting.frame.local(rows.x).T
+        seen = rows.weigh(~jnp.isnan(local)).sum(1)
+        variance = rows.weigh(jnp.nan_to_num(local) ** 2).sum(1) / seen
+        squares = definite.pack(jnp.diag(jnp.where(variance > 0, variance, 1)))
+        sums = jnp.concatenate([jnp.zeros_like(variance), squares])[None]
+        return starts.from_totals(
+            self, setting, Totals(jnp.ones_like(sums[:, 0]), sums, sums[:0, :1])
+        )
+
+    def _by_row(self, at: At, rows: Rows) -> Any:
+        def of(x: Array) -> tuple[Array, Array]:
+            logs, filled, _ = self._given(at, x[None])
+            return logs[0], jnp.where(
+                jnp.isnan(x), at.frames.shift[0] + at.frames.scale[0] * filled[:, 0], x
+            )
+
+        return jax.lax.map(of, rows.x, batch_size=self._chunk)
+
+    def log_probs(self, at: At, rows: Rows) -> Float[Array, " n"]:
+        return self._by_row(at, rows)[0]
+
+    def predictions(self, at: At, rows: Rows) -> Float[Array, "n p"]:
+        """The rows, with each gap filled by its mean given the rest."""
+        return self._by_row(at, rows)[1]
+
+    posteriors = predictions
+
+    def unidentified(self, rows: Rows) -> dict[str, Array]:
+        seen = rows.weigh(~jnp.isnan(rows.x).T).astype(rows.x.dtype)
+        together = seen @ seen.T > 0
+        return {"mean": ~jnp.diagonal(together), "covariance": ~together}
+
+
+def missing_normal() -> MissingNormal:
+    """Normal vectors in which NaN is a gap, missing at random. A row of gaps alone is left out.
+
+    The parameters are `mean` and `covariance`.
+    """
+    return MissingNormal(multivariate_normal())

@@ -1,0 +1,131 @@
+"""Finite mixtures."""
+
+import dataclasses
+import operator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from expfam_jax.core.centring import Params
+from expfam_jax.core.definition import ravel
+from expfam_jax.core.family import Family, require_family
+from expfam_jax.latent import members, starts
+from expfam_jax.latent.members import Members, normalise, with_members
+from expfam_jax.latent.model import Model
+from expfam_jax.latent.records import At, Rows, Setting, Totals
+from expfam_jax.mle.moments import restate
+
+_MOST_MEMBERS = 1024
+
+
+def checked(family: Family, k: int) -> int:
+    require_family(family)
+    if not 1 <= operator.index(k) <= _MOST_MEMBERS:
+        raise ValueError(f"k must be from 1 to {_MOST_MEMBERS:,}, not {k}.")
+    return int(k)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Mixture(Model):
+    probabilities = ("weights",)
+    restarts = 16
+    own_frames = True
+
+    def __repr__(self) -> str:
+        return f"mixture({self.family!r}, k={self.k})"
+
+    @property
+    def simplices(self) -> int:
+        return 1
+
+    def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
+        def over_rows(given: Members) -> tuple[Array, Totals]:
+            def of(rows: Rows) -> tuple[Array, Totals]:
+                shares, logs = normalise(at.logs.T + given.log_densities(rows.x))
+                shares = lax.optimization_barrier(rows.weigh(shares))
+                totals = Totals(*given.totals(rows.x, shares), shares.sum(1)[None])
+                return rows.weigh(logs).sum(), totals
+
+            return rows.total(of, given.chunk)
+
+        return with_members(self, at, over_rows)
+
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
+        mass, sums, shares = starts.from_clusters(self, setting, rows, key, index)
+        return starts.from_totals(
+            self, setting, Totals(mass, sums, self._first_counts(shares, index))
+        )
+
+    def _first_counts(self, shares: Float[Array, " k"], index: Array) -> Array:
+        return shares[None]
+
+    def _joint(self, at: At, rows: Rows) -> tuple[Array, Array]:
+        logs = with_members(self, at, lambda given: given.by_chunks(rows.x))
+        return normalise(at.logs.T + logs)
+
+    def log_probs(self, at: At, rows: Rows) -> Float[Array, " n"]:
+        return self._joint(at, rows)[1]
+
+    def posteriors(self, at: At, rows: Rows) -> Float[Array, "n k"]:
+        return self._joint(at, rows)[0].T
+
+    def predictions(self, at: At, rows: Rows) -> Array:
+        return self._joint(at, rows)[0].argmax(0)
+
+    def draw(self, at: At, key: PRNGKeyArray, n: int) -> tuple[Array, Array]:
+        first, second = jax.random.split(key)
+        return self._draw_from(
+            at, second, jax.random.choice(first, self.k, (n,), p=jnp.exp(at.logs[0]))
+        )
+
+    def shapes(self, named: Params) -> Params:
+        if clash := set(named) & set(self.probabilities):
+            raise ValueError(
+                f"The family's parameter {clash.pop()!r} has a name that the model uses."
+            )
+        dtype = jax.tree.leaves(named)[0].dtype
+        own: Any = jax.eval_shape(
+            self.join, {}, jax.ShapeDtypeStruct((self.simplices, self.k), dtype)
+        )
+        return own | jax.tree.map(lambda a: jax.ShapeDtypeStruct((self.k, *a.shape), dtype), named)
+
+    def split(self, params: Params) -> tuple[Params, Float[Array, "simplices k"]]:
+        named = {name: value for name, value in params.items() if name not in self.probabilities}
+        return named, jnp.concatenate(
+            [params[name].reshape(-1, self.k) for name in self.probabilities]
+        )
+
+    def join(self, named: Params, probabilities: Float[Array, "1 k"]) -> Params:
+        return {"weights": probabilities[0]} | named
+
+    def order(self, at: At) -> Array:
+        """By the first mean statistic."""
+
+        def first(point: Array, frame: Any) -> Array:
+            eta = self.statistic.unravel(members.natural(self, point, frame)[0])
+            mean = jax.grad(self.family.definition.within(frame).full.A)(eta)
+            return ravel(restate(self.family.definition.full, mean, point[0], frame)[0])[0]
+
+        return jnp.argsort(jax.vmap(first)(at.members, at.frames))
+
+    def tidied(self, at: At, order: Array) -> At:
+        logs = at.logs[:, order]
+        logs = jnp.concatenate([logs[:1], logs[1:][order]]) if self.has_sequences else logs
+        return At(at.members[order], logs, jax.tree.map(lambda a: a[order], at.frames))
+
+
+def mixture(family: Family, k: int) -> Mixture:
+    """Each row comes from one of k members of `family`.
+
+    The parameters are `weights`, and the family's own with a leading axis of k.
+
+    >>> import expfam_jax as ef
+    >>> result = ef.em(ef.latent.mixture(ef.families.poisson(), 2), [0, 1, 2, 1, 40, 44])
+    >>> result.params["rate"].round(6), result.predict([3, 30])
+    (array([ 1., 42.]), array([0, 1]))
+    """
+    return Mixture(family, k=checked(family, k))

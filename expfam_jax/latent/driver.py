@@ -1,0 +1,275 @@
+"""The one EM driver: a safeguarded step for one run, and the loop over a block of restarts.
+
+Lengths are in standard errors, so no test depends on units.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from expfam_jax.core.blocks import add, each
+from expfam_jax.core.centring import Frame, frame_of
+from expfam_jax.core.definition import ravel
+from expfam_jax.core.gradients import select
+from expfam_jax.core.status import Status
+from expfam_jax.latent import members
+from expfam_jax.latent.acceleration import Memory, Slope, dot, extrapolate
+from expfam_jax.latent.maximisation import (
+    Maximum,
+    bounded,
+    complete,
+    imagined,
+    maximise,
+    off_the_edge,
+)
+from expfam_jax.latent.records import At, Model, Rows, Setting, Totals
+from expfam_jax.numerics.loops import anywhere
+
+RUNNING = -1  # in the place of a status
+
+_Number = Float[Array, ""]
+
+_TRIAL = 12  # E-steps before a run can be set aside
+_PATIENCE = 8  # steps without a smaller gradient, once that is near its rounding
+_NEGLIGIBLE = 1e-4  # an expected count that the likelihood all but ignores
+_NARROWER = np.log(5).item()  # than the typical member: a small one gets no credit for more
+
+
+class Limits(NamedTuple):
+    tol: _Number  # the distance to the maximum at which to stop; 0 never stops
+    max_iter: Int[Array, ""]
+    budget: Int[Array, ""]  # passes in this call
+
+
+class Run(NamedTuple):
+    status: Int[Array, ""]
+    n_iter: Int[Array, ""]
+    here: Slope  # the best point so far
+    shifts: Float[Array, "k *event"]
+    value: _Number  # its log-likelihood with the prior's; −inf before the first step
+    log_likelihood: _Number
+    discount: _Number  # for members that are small and spuriously narrow
+    free: Int[Array, ""]  # the members' parameters that are not redundant
+    trial: Float[Array, " size"]
+    length: _Number  # of its extrapolation; 0 for a plain EM step
+    memory: Memory
+    least: _Number  # of the residuals
+    idle: Int[Array, ""]
+    moves: Int[Array, ""]  # of the frames, in a row
+    tolerated: _Number  # the size of cancelling terms that a move of the frames did not cure
+
+    @classmethod
+    def at(cls, point: Array, shifts: Array, valid: Array, accelerate: bool) -> "Run":
+        zero, count, nothing = jnp.zeros((), point.dtype), jnp.int32(0), jnp.zeros_like(point)
+        memory = Memory.blank(point) if accelerate else Memory.blank(point, 1)
+        status = jnp.where(valid, RUNNING, Status.BAD_DATA).astype(jnp.int32)
+        values = zero - jnp.inf, zero + jnp.nan, zero
+        here = Slope(point, nothing, nothing)
+        return cls(
+            status,
+            count,
+            here,
+            shifts,
+            *values,
+            count,
+            point,
+            zero,
+            memory,
+            zero + jnp.inf,
+            count,
+            count,
+            zero,
+        )
+
+    @property
+    def score(self) -> Array:
+        """By which restarts are ranked. A finished run wins a tie."""
+        alive = (
+            (self.status == RUNNING)
+            | (self.status == Status.CONVERGED)
+            | (self.status == Status.MAX_ITER)
+        )
+        slack = 1e-3 + 64 * jnp.finfo(self.value.dtype).eps * jnp.abs(self.value)
+        score = self.value - self.discount + jnp.where(self.status == Status.CONVERGED, slack, 0)
+        return jnp.where(alive & jnp.isfinite(score), score, -jnp.inf)
+
+
+def expect(model: Model, setting: Setting, rows: Rows, at: At) -> tuple[_Number, _Number, Totals]:
+    """The E-step: the log-likelihood without and with the prior, and the totals with it."""
+    value, totals = model.expect(at, rows)
+    if setting.prior is None:
+        return value, value, totals
+    extra = imagined(model, setting, at.frames)
+    return value, value + complete(model, at, extra), add(totals, extra)
+
+
+def gradient(model: Model, setting: Setting, point: Array, shifts: Array, totals: Totals) -> Array:
+    """That of Q at the point which gave the totals, and so that of the log-likelihood."""
+    return jax.grad(lambda flat: complete(model, setting.at(flat, shifts), totals))(point)
+
+
+def near_an_edge(model: Model, setting: Setting) -> Bool[np.ndarray, " size"]:
+    """The coordinates that may run to infinity while the likelihood stays bounded."""
+    of_one = (
+        bounded(model)
+        if model.family.definition.curve is None
+        else np.zeros(model.layout.size, bool)
+    )
+    return np.concatenate([np.tile(of_one, model.k), np.ones(setting.allowed.size, bool)])
+
+
+def _discount(model: Model, top: Maximum, mass: Float[Array, " k"]) -> _Number:
+    """The likelihood is unbounded, so a few close rows always make a high, spurious maximum."""
+    if model.k == 1 or (~bounded(model)).sum() < 2:
+        return jnp.zeros((), mass.dtype)
+    width = int(np.prod(model.event)) + 1
+    peaks = jnp.where(mass > 0, top.peaks, 0)
+    excess = (
+        peaks - mass @ peaks / mass.sum() - _NARROWER * (mass > width + 0.5) * (width - 1) ** 0.5
+    )
+    return jnp.where(mass < 5 * width, mass * jnp.maximum(excess, 0), 0).sum()
+
+
+def _reframed(model: Model, at: At, top: Maximum) -> tuple[Array, Array]:
+    """The same members with each frame's origin at the new mean, and those origins."""
+    definition = model.family.definition
+
+    def one(point: Array, mean: Array, old: Frame) -> tuple[Array, Array]:
+        local = definition.centring.location(definition.closed_form(model.statistic.unravel(mean)))
+        place = old.shift + old.scale * jnp.nan_to_num(local)
+        new = Frame(frame_of(definition.centring, place, place, place).shift, old.scale)
+        return ravel(definition.move(model.layout.unravel(point), new.within(old))), new.shift
+
+    return jax.vmap(one)(at.members, top.means, at.frames)
+
+
+def _step(
+    accelerate: bool, model: Model, setting: Setting, rows: Rows, limits: Limits, run: Run
+) -> Run:
+    at, info = setting.at(run.trial, run.shifts), jnp.finfo(run.trial.dtype)
+    double, plain, first = info.bits == 64, run.length == 0, jnp.isinf(run.value)
+    log_likelihood, value, totals = expect(model, setting, rows, at)
+    eased = off_the_edge(model, setting, totals)
+    top, point = maximise(model, at, eased), setting.flat(at.members, at.logs)
+    slope = gradient(model, setting, point, run.shifts, eased)
+    new = Slope(point, slope, setting.flat(top.members, top.logs) - point)
+    size = jnp.nan_to_num(top.sizes, nan=jnp.inf).max()
+
+    # Where rounding hides the change in the likelihood, the slopes at the two ends still show it.
+    slack = 16 * info.eps * (jnp.abs(value) + totals.mass @ (1 + top.sizes))
+    gains = dot(new.gradient + run.here.gradient, new.point - run.here.point) >= 0
+    sound = jnp.isfinite(value) & (top.status == 0)
+    accept = sound & (plain | (value >= run.value - slack) & ((value > run.value + slack) | gains))
+    here = select(accept, new, run.here)
+    memory = select(sound & ~first, run.memory.after(run.here, new), run.memory)
+    reach = jnp.where(
+        accept, jnp.maximum(memory.reach, 4 * run.length), jnp.maximum(run.length / 4, 1)
+    )
+    memory = memory._replace(reach=reach)
+
+    # A coordinate near its edge has no weight in any length, so its own trend is looked at.
+    edge = near_an_edge(model, setting) & (
+        jnp.abs(here.gradient) < _NEGLIGIBLE * jnp.abs(here.step)
+    )
+    trend = gradient(model, setting, point, run.shifts, totals) * here.step > 0
+    drifting = edge & trend & (jnp.abs(here.step) > (1e-3 if double else 0.2))
+    # EM's step is 1 − rate of the distance that is left, and may hide a rate slower than any seen.
+    residual = jnp.sqrt(jnp.abs(dot(here.gradient, here.step)))
+    distance = residual * lax.rsqrt(jnp.clip(memory.gap, 1e-8, 1e-4 if double else 1e-2))
+    idle = jnp.where(accept & (residual < 0.9 * run.least), 0, run.idle + 1)
+    least = jnp.minimum(run.least, residual)
+    rounding = 16 * info.eps * (1 + size) * jnp.sqrt(len(point) * totals.mass.sum())
+    stalled = (idle >= _PATIENCE) & (residual <= rounding)
+    wanted = jnp.where(limits.tol > 0, limits.tol, default_tol(point.dtype))
+    arrived = accept & ((distance <= wanted) & ~first | stalled | (residual == 0)) & ~drifting.any()
+    rough = stalled & (residual > jnp.maximum(wanted, 1e-3 if double else 0.05))
+
+    n_iter = jnp.minimum(run.n_iter + 1, limits.max_iter)
+    closing = run.n_iter >= limits.max_iter  # this pass only scored the last M-step
+    status = jnp.where(closing, Status.MAX_ITER, RUNNING)
+    status = jnp.where(
+        arrived & (closing | (limits.tol > 0)), jnp.where(rough, Status.IMPRECISE, 0), status
+    )
+    status = jnp.where(
+        plain & ~sound, jnp.where(jnp.isfinite(value), top.status, Status.MAX_ITER), status
+    )
+    extra, length = jnp.zeros_like(point), jnp.zeros_like(value)
+    if accelerate:
+        bold = accept & ~first & (n_iter < limits.max_iter)
+        extra, length = extrapolate(memory, here)
+        extra = jnp.where(edge, 2 * drifting * jnp.sign(here.step), extra)
+        extra = jnp.where(near_an_edge(model, setting), jnp.clip(extra, -2, 2), extra)
+        extra, length = jnp.where(bold, extra, 0), jnp.where(bold, jnp.maximum(length, 1e-3), 0)
+    kept = run.value, run.log_likelihood, run.discount, run.free
+    found = value, log_likelihood, _discount(model, top, totals.mass), top.free.sum(dtype=jnp.int32)
+    following = Run(
+        status.astype(jnp.int32),
+        n_iter,
+        here,
+        run.shifts,
+        *select(accept, found, kept),
+        here.point + here.step + extra,
+        length,
+        memory,
+        least,
+        idle,
+        jnp.int32(0),
+        jnp.where(run.moves > 0, 4 * size, run.tolerated),
+    )
+    if not members.can_move(model):
+        return following
+
+    cancels = info.eps * size * jnp.sqrt(totals.mass.sum()) > (1e-8 if double else 0.02)
+    blurred = (top.status != 0) | cancels & (size > jnp.maximum(run.tolerated, 100))
+    move = blurred & (run.moves < 2) & jnp.isfinite(value) & (plain | accept)
+
+    def moved() -> Run:
+        points, shifts = _reframed(model, at, top)
+        fresh = Run.at(setting.flat(points, at.logs), shifts, move, accelerate)
+        return select(move, fresh._replace(n_iter=run.n_iter, moves=run.moves + 1), following)
+
+    return lax.cond(anywhere(move), moved, lambda: following)
+
+
+def default_tol(dtype: Any) -> float:
+    return 1e-5 if np.dtype(dtype).itemsize == 8 else 0.01
+
+
+def contending(runs: Run) -> Bool[Array, "fits restarts"]:
+    """The unfinished runs that might yet win. One set aside comes back if the leader collapses."""
+    scores = runs.score
+    hope = 300 * jnp.abs(dot(runs.here.gradient, runs.here.step))
+    settled = (runs.status == Status.CONVERGED).any(-1, keepdims=True)
+    hope += jnp.where(settled & (runs.n_iter > 8 * _TRIAL), 0, 2)
+    near = scores + hope >= scores.max(-1, keepdims=True)
+    return (runs.status == RUNNING) & ((runs.n_iter < _TRIAL) | near | jnp.isinf(runs.value))
+
+
+def advance(
+    accelerate: bool, model: Model, setting: Setting, rows: Rows, limits: Limits, runs: Run
+) -> Run:
+    """Step the runs of a block, shaped (fits, restarts), until none contends or the budget ends."""
+
+    def for_one_fit(model: Model, setting: Setting, rows: Rows, limits: Limits, runs: Run) -> Run:
+        return each(lambda run: _step(accelerate, model, setting, rows, limits, run), runs)
+
+    def once(state: tuple[Array, Run, Array]) -> tuple[Array, Run, Array]:
+        passes, runs, active = state
+        runs = select(active, each(for_one_fit, model, setting, rows, limits, runs), runs)
+        return passes + 1, runs, contending(runs)
+
+    return lax.while_loop(
+        lambda state: anywhere(state[2]) & (state[0] < limits.budget[0]),
+        once,
+        (jnp.int32(0), runs, contending(runs)),
+    )[1]
+
+
+def best(runs: Run, width: int) -> Run:
+    """The `width` highest runs of each fit."""
+    order = jnp.argsort(-runs.score, axis=1)[:, :width]
+    return jax.tree.map(lambda a: jax.vmap(lambda runs, at: runs[at])(a, order), runs)

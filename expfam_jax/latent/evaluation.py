@@ -1,0 +1,68 @@
+"""Kernels that apply given parameters to rows."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from expfam_jax.core.blocks import each
+from expfam_jax.core.runs import Kernel
+from expfam_jax.latent import starts, survey
+from expfam_jax.latent.records import NEVER, At, Model, Rows
+
+
+def kernel(function: Any, static: tuple[Any, ...], model: Model, restarts: int = 1) -> Kernel:
+    definition = model.family.definition
+    size = model.k * model.layout.size
+    per_row = restarts * model.k + math.prod(model.event)
+    per_fit = restarts * (8 * size + model.k * definition.work_at(model.layout.size))
+    return Kernel(
+        function, static, lambda n: max(128, (n * per_row * model.row_work + per_fit) // 4)
+    )
+
+
+def _log_likelihood(
+    omit: bool, model: Model, rows: Rows, present: Any, params: Any, allowed: Array
+) -> Array:
+    setting = survey.of_one(omit, model, rows, present, None, allowed)
+    setting = setting._replace(frame=jax.lax.stop_gradient(setting.frame))
+    at = setting.at(*starts.from_params(model, setting, params))
+    rows = survey.tidy(omit, model, setting, rows, present)
+    value = model.expect(at, rows)[0] + setting.base
+    value = jnp.where(value < NEVER / 2, -jnp.inf, value)
+    return jnp.where(setting.valid, value, jnp.where(setting.n == 0, 0, jnp.nan))
+
+
+def log_likelihood(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Array, None]:
+    model, *rest = per_fit
+    return each(functools.partial(_log_likelihood, omit), model, rows, present, *rest), None
+
+
+def _by_row(name: str, model: Model, rows: Rows, present: Any, at: At, typical: Array) -> Any:
+    missing, possible = (jax.vmap(test)(rows.x) for test in (model.is_missing, model.is_possible))
+    used = possible & ~missing if present is None else possible & ~missing & present
+    x = jnp.where(survey.by_row(used, rows.x), rows.x, typical)
+    first = (
+        rows.first if present is None or rows.first is None else jnp.where(present, rows.first, 1)
+    )
+    found = getattr(model, name)(at, Rows(x, used.astype(x.dtype), first))
+    if name == "log_probs":
+        found = jnp.where(found < NEVER / 2, -jnp.inf, found) + jax.vmap(model.base)(x)
+        return jnp.where(used, found, jnp.where(missing, jnp.nan, -jnp.inf))
+    # A sequence still has a state at a step that was not observed.
+    known = (used | missing & model.has_sequences) & jnp.isfinite(at.members).all()
+    return jax.tree.map(
+        lambda a: jnp.where(survey.by_row(known, a), a, -1 if a.dtype.kind == "i" else jnp.nan),
+        found,
+    )
+
+
+def by_row(name: str, rows: Rows, present: Any, per_fit: Any) -> tuple[Array, Any]:
+    """The model's method of this name, at new rows."""
+    model, at, typical = per_fit
+    return at.members[:, 0, 0], each(
+        functools.partial(_by_row, name), model, rows, present, at, typical
+    )

@@ -1,0 +1,175 @@
+"""The steps of `em` on a block of fits: begin, advance and finish."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from expfam_jax.core.blocks import each, spread
+from expfam_jax.core.centring import Params
+from expfam_jax.core.gradients import differentiable, nan_unless
+from expfam_jax.core.status import Status
+from expfam_jax.latent import driver, information, starts, survey
+from expfam_jax.latent.driver import RUNNING, Run
+from expfam_jax.latent.maximisation import bounded, floors
+from expfam_jax.latent.records import At, Model, Rows, Setting
+
+
+class Plan(NamedTuple):
+    """The choices that the kernels are compiled for."""
+
+    omit: bool
+    accelerate: bool
+    restarts: int
+
+
+class Solution(NamedTuple):
+    status: Int[Array, ""]
+    n_iter: Int[Array, ""]
+    at: At
+    params: Params
+    log_likelihood: Float[Array, ""]
+    df: Int[Array, ""]
+
+
+def _begin(
+    plan: Plan, model: Model, setting: Setting, rows: Rows, present: Any, init: Any, seed: Array
+) -> Run:
+    if init is not None:
+        point, shifts = starts.from_params(model, setting, init)
+        return jax.tree.map(
+            lambda a: a[None], Run.at(point, shifts, setting.valid, plan.accelerate)
+        )
+    rows = survey.tidy(plan.omit, model, setting, rows, present)
+
+    def one(index: Array) -> Run:
+        point = model.start(
+            setting, rows, jax.random.fold_in(jax.random.wrap_key_data(seed), index), index
+        )
+        run = Run.at(
+            point, starts.shared_frames(model, setting).shift, setting.valid, plan.accelerate
+        )
+        # Clusters with a share of every row fail only if the rows themselves have no spread.
+        collapsed = setting.valid & jnp.isnan(point).any() & (model.simplices > 0)
+        return run._replace(
+            status=jnp.where(collapsed, Status.DEGENERATE, run.status).astype(jnp.int32)
+        )
+
+    return jax.vmap(one)(jnp.arange(plan.restarts))
+
+
+def begin(plan: Plan, rows: Rows, present: Any, per_fit: Any) -> tuple[Run, None]:
+    model, setting, *rest = per_fit
+    return each(functools.partial(_begin, plan), model, setting, rows, present, *rest), None
+
+
+def advance(
+    plan: Plan, rows: Rows, present: Any, per_fit: Any
+) -> tuple[tuple[Run, Bool[Array, " fits"]], None]:
+    """Also whether each fit has more to do."""
+    model, setting, limits, runs = per_fit
+    rows = each(functools.partial(survey.tidy, plan.omit), model, setting, rows, present)
+    runs = driver.advance(plan.accelerate, model, setting, rows, limits, runs)
+    return (runs, driver.contending(runs).any(1)), None
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def narrow(plan: Plan, width: int, afresh: bool, runs: Run) -> tuple[Run, Int[Array, " fits"]]:
+    """The best runs of each fit, and the E-steps of those that are left behind.
+
+    For other rows they begin `afresh`, and only their points are kept.
+    """
+    kept = driver.best(runs, width)
+    if afresh:
+        valid = kept.status != Status.BAD_DATA
+        again = jax.vmap(jax.vmap(lambda *run: Run.at(*run, plan.accelerate)))
+        kept = again(kept.here.point, kept.shifts, valid)
+    return kept, runs.n_iter.sum(1, dtype=jnp.int32) - kept.n_iter.sum(1, dtype=jnp.int32)
+
+
+def _on_the_edge(model: Model, params: Params) -> Params:
+    """Probabilities and counts' means that have come to rest at their floor are 0 or 1."""
+    of_means, of_probabilities = floors(jax.tree.leaves(params)[0].dtype)
+    near = 1000 if of_means < 1e-9 else 30
+    for name, kind in model.ranges.items():
+        own = name in model.probabilities
+        if (
+            name in params
+            and kind != "covariance"
+            and (own or kind == "probability" or bounded(model).all())
+        ):
+            value, least = params[name], near * (100 * of_probabilities if own else of_means)
+            params[name] = jnp.where(
+                value < least,
+                0,
+                jnp.where((kind == "probability") & (value >= 1 - least), 1, value),
+            )
+    return params
+
+
+def _finish(
+    plan: Plan, sort: bool, model: Model, setting: Setting, rows: Rows, present: Any, run: Run
+) -> Solution:
+    at = setting.at(run.here.point, run.shifts)
+    at = model.tidied(at, model.order(at) if sort else jnp.arange(model.k))
+    status = jnp.where(run.status == RUNNING, Status.MAX_ITER, run.status)
+    params = _on_the_edge(model, model.params(at))
+    df = run.free + setting.allowed.sum(dtype=jnp.int32) - model.simplices
+    for name, mask in model.unidentified(
+        survey.tidy(plan.omit, model, setting, rows, present)
+    ).items():
+        status = jnp.where((status == 0) & mask.any(), Status.NOT_IDENTIFIED, status)
+        params[name] = jnp.where(mask, jnp.nan, params[name])
+        df -= (jnp.triu(mask) if mask.ndim == 2 else mask).sum(dtype=jnp.int32)
+    found = Solution(
+        status.astype(jnp.int32), run.n_iter, at, params, run.log_likelihood + setting.base, df
+    )
+    return silence(found, jnp.isfinite(run.score))
+
+
+def silence(s: Solution, speaks: Array) -> Solution:
+    members, logs, params, value = nan_unless(speaks, (*s.at[:2], s.params, s.log_likelihood))
+    return s._replace(at=At(members, logs, s.at.frames), params=params, log_likelihood=value)
+
+
+def finish(plan: Plan, sort: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Solution, None]:
+    model, setting, runs = per_fit
+    run = jax.tree.map(lambda a: a[:, 0], driver.best(runs, 1))
+    # If no run is alive, the mildest failure speaks for them.
+    status = jnp.where(jnp.isinf(run.score), runs.status.max(1), run.status)
+    run = run._replace(status=status, n_iter=runs.n_iter.sum(1, dtype=jnp.int32))
+    return each(functools.partial(_finish, plan, sort), model, setting, rows, present, run), None
+
+
+def _unchanged(
+    rows: Rows, present: Any, model: Model, prior: Any, setting: Setting, s: Solution
+) -> Solution:
+    return s
+
+
+def _again(
+    plan: Plan, rows: Rows, present: Any, model: Model, prior: Any, setting: Setting, s: Solution
+) -> Solution:
+    def one(
+        rows: Rows, present: Any, model: Model, prior: Any, old: Setting, s: Solution
+    ) -> Solution:
+        base = survey.of_one(plan.omit, model, rows, present, prior, old.allowed).base
+        setting = old._replace(prior=prior)
+        rows = survey.tidy(plan.omit, model, setting, rows, present)
+        at = information.as_maximum(model, setting, rows, s.at)
+        return s._replace(
+            at=at, params=model.params(at), log_likelihood=model.expect(at, rows)[0] + base
+        )
+
+    return spread(
+        each(one, rows, present, model, prior, *lax.stop_gradient((setting, s))), len(s.status)
+    )
+
+
+def attach(plan: Plan, rows: Rows, present: Any, per_fit: Any) -> tuple[Solution, None]:
+    """Give the converged fits their derivatives, by the implicit function theorem."""
+    alive, smooth = per_fit[-1].status == Status.CONVERGED, functools.partial(_again, plan)
+    return differentiable(_unchanged, smooth, alive, (rows, present, *per_fit)), None

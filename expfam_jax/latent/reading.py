@@ -1,0 +1,164 @@
+"""The rows and parameters that are given to a latent model, checked and laid out."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float, Int
+
+from expfam_jax.core import intake
+from expfam_jax.core.arrangement import Arrangement, unflatten
+from expfam_jax.core.broadcasting import Batched, layout_of
+from expfam_jax.core.labels import Labels
+from expfam_jax.core.mode import Mode
+from expfam_jax.latent.records import Model, Rows
+from expfam_jax.mle.sample import per_row, read_rows
+
+
+class Interval(NamedTuple):
+    """Rows that are known to satisfy low ≤ x ≤ high. The two are equal where x was observed.
+
+    An end that is unknown is −inf or +inf. With `data=`, each may be a column's name.
+    """
+
+    low: Any
+    high: Any
+
+
+class Given(NamedTuple):
+    model: Model  # which now knows the shape of its complete data
+    rows: Batched  # of `Rows`
+    length: int
+    labels: Labels
+
+
+def _first_rows(
+    lengths: Any, rows: int
+) -> tuple[Float[np.ndarray, " rows"], Int[np.ndarray, " s"]]:
+    if isinstance(lengths, jax.core.Tracer):
+        raise TypeError("lengths must be concrete: close over it, and do not pass it through jit.")
+    lengths = np.asarray([rows] if lengths is None else lengths)
+    if lengths.ndim != 1 or (lengths < 0).any() or (lengths % 1).any() or lengths.sum() != rows:
+        raise ValueError(
+            f"lengths must be whole numbers that add up to the {rows} rows, but it is {lengths}."
+        )
+    lengths, first = lengths.astype(int), np.zeros(rows)
+    first[(lengths.cumsum() - lengths)[lengths > 0]] = 1
+    return first, lengths
+
+
+def read(
+    mode: Mode,
+    model: Model,
+    x: Any,
+    weights: Any,
+    lengths: Any,
+    data: Any,
+    fitted: Labels | None = None,
+) -> Given:
+    """The columns of a frame are matched by name with those that were `fitted`."""
+    labels, ndim = Labels(), model.event_ndim
+    if isinstance(x, Interval) != model.takes_intervals:
+        wanted = "an ef.Interval(low, high)" if model.takes_intervals else "no ef.Interval"
+        raise TypeError(f"{model!r} takes {wanted} as its data.")
+    if isinstance(x, Interval):
+        ends = (intake.floats(mode, intake.column(data, end), "x") for end in x)
+        x = mode.xp.stack(mode.xp.broadcast_arrays(*ends), axis=-1)
+    else:
+        x = intake.column(data, x)
+        table = intake.as_table(
+            x := intake.as_pairs(x) if model.family.definition.is_complex else x
+        )
+        if intake.is_frame(table) and fitted and (fitted.parts or fitted.columns):
+            table = x = intake.in_order(table, fitted.parts or fitted.columns.labels.tolist(), "x")  # type: ignore[union-attr]
+        x, labels = read_rows(mode, x, ndim)
+    length = x.shape[x.ndim - ndim - 1]
+    model, first = model.for_rows(x.shape[x.ndim - ndim :]), None
+    if model.has_sequences:
+        first, lengths = _first_rows(lengths, length)
+        if np.shape(weights) == (len(lengths),) != (length,):
+            weights = intake.numbers(mode, weights, "weights").repeat(lengths)
+    elif lengths is not None:
+        raise TypeError(f"lengths is for the sequences of an hmm, and {model!r} has none.")
+    if (weights := intake.column(data, weights)) is not None:
+        weights = per_row(mode, weights, "weights", length, labels.columns)
+        weights = mode.xp.broadcast_to(weights, (*weights.shape[:-1], length))
+    rows = Rows(x, weights, first)
+    ranks = (1 + ndim, *[1] * (len(jax.tree.leaves(rows)) - 1))
+    return Given(model, Batched(rows, ranks), length, labels)
+
+
+def _with_sequences(mode: Mode, rows: Rows, given: Given, arrangement: Arrangement) -> Rows:
+    """Each group's part of a sequence is a sequence of its own, with one weight."""
+    (sizes, order), sequence = arrangement.runs, given.rows.tree.first.cumsum()
+    first = np.diff(sequence if order is None else sequence[order], prepend=-1) != 0
+    first[(sizes.cumsum() - sizes)[sizes > 0]] = True
+    rows = rows._replace(first=mode.floats(first[None]))
+    if rows.weight is None or not len(first):
+        return rows
+    index, weight = first.cumsum() - 1, mode.xp.nan_to_num(rows.weight)
+    if mode.on_host:
+        repeats = np.maximum.reduceat(weight, np.flatnonzero(first), axis=1)[:, index]
+    else:
+        repeats = jax.ops.segment_max(weight.T, index, index[-1] + 1).T[:, index]
+    uneven = (weight > 0) & (weight != repeats)
+    if not mode.traced and uneven.any():
+        raise ValueError(
+            "A weight counts the repeats of a whole sequence, so the rows of one must share it. "
+            "A weight of 0 marks a step that was not observed."
+        )
+    return rows._replace(weight=mode.xp.where(uneven, -1, rows.weight), repeats=repeats)
+
+
+def keep(mode: Mode, given: Given, arrangement: Arrangement, batch: tuple[int, ...]) -> Rows:
+    rows = arrangement.keep(mode, given.rows, batch)
+    rows = _with_sequences(mode, rows, given, arrangement) if given.model.has_sequences else rows
+    return unflatten(rows, arrangement.lanes(batch))
+
+
+def read_params(mode: Mode, model: Model, params: Any, role: str) -> Batched:
+    """Parameters in the form that `.params` has, after any batch axes."""
+    named = layout_of(model.family, model.event, "named")
+    shapes = model.shapes(
+        named.structure.unflatten(jax.ShapeDtypeStruct(s, mode.dtype) for s in named.shapes)
+    )
+    if not hasattr(params, "keys") or set(params.keys()) != set(shapes):
+        found = list(params.keys()) if hasattr(params, "keys") else type(params).__name__
+        raise ValueError(f"{role} must be a dict with the keys {list(shapes)}, not {found}.")
+
+    def one(name: str, like: Any, value: Any) -> Any:
+        value = intake.floats(mode, value, f"{role}[{name!r}]")
+        if value.shape[value.ndim - like.ndim :] != like.shape:
+            raise ValueError(
+                f"{role}[{name!r}] must end in the shape {like.shape}, but has {value.shape}."
+            )
+        if not mode.traced and np.isnan(value).any() and model.family.definition.reframe is None:
+            raise ValueError(f"{role}[{name!r}] holds NaN.")
+        return value
+
+    found = {
+        name: jax.tree.map(lambda *pair, name=name: one(name, *pair), like, params[name])
+        for name, like in shapes.items()
+    }
+    if not mode.traced:
+        for name in model.probabilities:
+            if (found[name] < 0).any() or (
+                np.abs(np.asarray(found[name]).sum(-1) - 1) > 1e-4
+            ).any():
+                raise ValueError(f"{role}[{name!r}] must hold probabilities that add up to 1.")
+        for name, kind in model.ranges.items():
+            value = np.asarray(found.get(name, 0))
+            if kind != "covariance" and ((value < 0) | (value > 1) & (kind == "probability")).any():
+                raise ValueError(f"{role}[{name!r}] is out of range: it must be {kind}.")
+    return Batched(found, tuple(like.ndim for like in jax.tree.leaves(dict(shapes))))
+
+
+def allowed(mode: Mode, model: Model, params: Batched | None, ndim: int) -> Any:
+    """The probabilities that are not held at 0, with `ndim` batch axes."""
+    if params is None or not model.probabilities:
+        return np.ones((1,) * ndim + (model.simplices, model.k), bool)
+    given = params.with_axes(ndim)
+    parts = [given[name] > 0 for name in model.probabilities]
+    parts = [part.reshape(*part.shape[:ndim], -1, model.k) for part in parts]
+    lead = np.broadcast_shapes(*(part.shape[:ndim] for part in parts))
+    return mode.xp.concatenate([mode.xp.broadcast_to(p, lead + p.shape[ndim:]) for p in parts], -2)

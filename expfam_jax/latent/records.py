@@ -1,0 +1,79 @@
+"""The values that EM passes around, for one fit.
+
+Every model's complete data are k members of one family, and some rows of probabilities over them.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, PyTree
+
+from expfam_jax.core.blocks import fold
+from expfam_jax.core.centring import Frame
+from expfam_jax.core.prior import Prior
+
+Model = Any  # a `model.Model`, which is built on this module
+
+NEVER = -1e30  # the log of a probability of 0: finite, so that sums of it have derivatives
+
+
+class Rows(NamedTuple):
+    x: Float[Any, "n *event"]
+    weight: Float[Any, " n"] | None = None  # 0 for a row that is out, whose x is then a stand-in
+    first: Float[Any, " n"] | None = None  # 1 where a sequence begins
+    repeats: Float[Any, " n"] | None = None  # the weight of the row's sequence
+
+    def weigh(self, terms: Float[Array, "... n"]) -> Float[Array, "... n"]:
+        return terms if self.weight is None else terms * self.weight
+
+    def total(self, function: Callable[["Rows"], PyTree], chunk: int) -> PyTree:
+        """The sum of `function` over chunks of rows. It must ignore those of weight 0."""
+        if len(self.x) <= 2 * chunk:
+            return function(self)
+
+        def part(start: Array, fresh: Array) -> PyTree:
+            rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk), self)
+            return function(rows._replace(weight=rows.weigh(fresh.astype(self.x.dtype))))
+
+        return fold(part, len(self.x), chunk)
+
+
+class At(NamedTuple):
+    """The parameters, with each member's in a frame of its own."""
+
+    members: Float[Array, "k d"]  # flattened η, or θ on a curve
+    logs: Float[Array, "simplices k"]  # of the probabilities
+    frames: Frame  # whose leaves lead with k
+
+
+class Totals(NamedTuple):
+    """The expected sufficient statistics of the complete data."""
+
+    mass: Float[Array, " k"]
+    sums: Float[Array, "k statistics"]  # of T, in each member's frame
+    counts: Float[Array, "simplices k"]
+
+
+class Setting(NamedTuple):
+    """What is fixed while one fit iterates."""
+
+    valid: Bool[Array, ""]
+    n: Float[Array, ""]
+    frame: Frame  # of all the rows
+    typical: Float[Array, "*event"]  # a row that was kept
+    base: Float[Array, ""]  # the part of the log-likelihood that the E-step leaves out
+    interior: Float[Array, " statistics"]  # a mean of T, for the entries that can reach a boundary
+    allowed: Bool[Array, "simplices k"]  # the probabilities that are not held at 0
+    prior: Prior | None  # with its statistic flattened
+
+    def at(self, flat: Float[Array, " size"], shifts: Float[Array, "k *event"]) -> At:
+        members, logits = jnp.split(flat, [len(flat) - self.allowed.size])
+        logits = jnp.where(self.allowed, logits.reshape(self.allowed.shape), NEVER)
+        frames = Frame(shifts, jnp.broadcast_to(self.frame.scale, shifts.shape))
+        return At(members.reshape(len(shifts), -1), jax.nn.log_softmax(logits), frames)
+
+    def flat(self, members: Float[Array, "k d"], logs: Float[Array, "simplices k"]) -> Array:
+        return jnp.concatenate([members.ravel(), jnp.where(self.allowed, logs, 0).ravel()])

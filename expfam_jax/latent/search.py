@@ -1,0 +1,149 @@
+"""Running a table's restarts to the end: which rows they see, and how many stay in the race."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int
+
+from expfam_jax.core.runs import Table, merge, take
+from expfam_jax.core.status import Status
+from expfam_jax.latent import evaluation, kernels
+from expfam_jax.latent.driver import Limits, Run
+from expfam_jax.latent.kernels import Plan, Solution
+from expfam_jax.latent.records import Model, Setting
+
+_QUIET = 2.0  # seconds before a progress bar appears
+_WORK_IN_A_CALL = 3e8  # about a second's worth, between which Ctrl-C is heard
+_HEATS = 20  # passes, after which a large batch keeps only its finalists
+_FINALISTS = 4
+_PILOT_ROWS = 4096
+_PIECES = 16  # of a chain, in its pilot
+
+
+class Progress:
+    """Counts passes over the rows, and shows them once a run has proved long."""
+
+    def __init__(self, wanted: bool) -> None:
+        self.wanted, self.began, self.passes = wanted, time.monotonic(), 0
+        self.bar: Any = None
+
+    def update(self, passes: int, unfinished: int) -> None:
+        self.passes += passes
+        if (
+            self.bar is None
+            and self.wanted
+            and unfinished
+            and time.monotonic() - self.began > _QUIET
+        ):
+            from tqdm.auto import tqdm
+
+            self.bar = tqdm(desc="EM", unit=" passes", leave=False, disable=None)
+        if self.bar is not None:
+            self.bar.set_postfix_str(f"{unfinished:,} fits left", refresh=False)
+            self.bar.update(self.passes - self.bar.n)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.close()
+
+
+class Search(NamedTuple):
+    plan: Plan
+    table: Table
+    model: Model
+    setting: Setting
+    init: Any
+    seed: Any
+    tol: float
+    max_iter: int
+    progress: Progress
+    watch: Callable[[Run], None] | None = None  # sees the runs after every pass
+    chosen: Int[np.ndarray, " fits"] | None = None
+
+    def _map(self, function: Any, width: int, *per_fit: Any, static: Any = ()) -> Any:
+        kernel = evaluation.kernel(function, (self.plan, *static), self.model, width)
+        return self.table.map(kernel, (self.model, self.setting, *per_fit), self.chosen)[0]
+
+    def begin(self) -> Run:
+        return self._map(kernels.begin, self.plan.restarts, self.init, self.seed)
+
+    def advance(self, runs: Run, most: int | None = None) -> Run:
+        mode, (fits, width) = self.table.mode, runs.status.shape
+        size = self.model.k * (4 + self.model.statistic.size // 8) * self.model.row_work
+        work = fits * width * max(self.table.sizes.mean() if fits else 0, 1) * size
+        budget = (
+            1
+            if self.watch
+            else max(int(_WORK_IN_A_CALL / max(work, 1)), 4 if fits == 1 else _HEATS)
+        )
+        budget = most or (2**30 if mode.traced else min(budget, 2**30))
+        limits = Limits(
+            *(
+                np.array([a], t)
+                for a, t in ((self.tol, mode.dtype), (self.max_iter, np.int32), (budget, np.int32))
+            )
+        )
+        while True:
+            runs, unfinished = self._map(kernels.advance, width, limits, runs)
+            if mode.traced or most:
+                return runs
+            if self.watch:
+                self.watch(runs)
+            self.progress.update(budget, left := int(np.sum(unfinished)))
+            if not left:
+                return runs
+
+    def finish(self, runs: Run, spent: Any = 0) -> Solution:
+        found = self._map(kernels.finish, 1, runs, static=(self.init is None,))
+        return found._replace(n_iter=found.n_iter + spent)
+
+    def pilot(self) -> "Search | None":
+        """The same search on a sample of the rows, if there are many more than restarts need."""
+        table, model = self.table, self.model
+        wanted = max(
+            _PILOT_ROWS, 2 ** math.ceil(math.log2(32 * model.k * (math.prod(model.event) + 1)))
+        )
+        if len(table.sizes) != 1 or (length := table.sizes[0]) < 4 * wanted:
+            return None
+        rng, piece = np.random.default_rng(0), wanted // _PIECES if model.has_sequences else 1
+        begins = piece * np.sort(rng.choice(length // piece, wanted // piece, replace=False))
+        index = (begins[:, None] + np.arange(piece)).ravel()
+        rows = jax.tree.map(lambda a: a[:, index], table.rows)
+        if model.has_sequences:
+            rows = rows._replace(first=table.mode.xp.where(index % piece == 0, 1, rows.first))
+        return self._replace(
+            table=table._replace(rows=rows, sizes=np.array([wanted]), small=False), tol=0.1
+        )
+
+
+def run(search: Search) -> Solution:
+    """Many restarts on many rows are thinned out first. If that loses them all, it is undone."""
+    plan, table = search.plan, search.table
+    pilot = search.pilot()
+    crowded = table.lanes * table.sizes.sum() > 2**16 and plan.restarts > _FINALISTS
+    if plan.restarts == 1 or search.watch or search.tol == 0 or not (pilot or crowded):
+        return search.finish(search.advance(search.begin()))
+    if pilot:
+        runs, spent = kernels.narrow(plan, 1, True, pilot.advance(pilot.begin()))
+    else:
+        runs, spent = kernels.narrow(
+            plan, _FINALISTS, False, search.advance(search.begin(), _HEATS)
+        )
+    runs, spent = jax.tree.map(np.asarray if table.mode.on_host else jnp.asarray, (runs, spent))
+    found = search.finish(search.advance(runs), spent)
+    if table.mode.traced:
+        return found
+    [lost] = np.nonzero(
+        np.isnan(found.log_likelihood) & (np.asarray(found.status) != Status.BAD_DATA)
+    )
+    if not len(lost):
+        return found
+    model, setting = take((search.model, search.setting), lost)
+    search = search._replace(model=model, setting=setting, chosen=lost)
+    again = search.finish(search.advance(search.begin()), found.n_iter[lost])
+    return merge(table.mode, found, lost, again)

@@ -1,0 +1,138 @@
+"""Where the runs of one fit begin: at given parameters, or at a clustering of the rows."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jaxtyping import Array, Float, Int, PRNGKeyArray
+
+from expfam_jax.core.centring import Frame, Params, frame_of
+from expfam_jax.core.definition import ravel
+from expfam_jax.latent import members
+from expfam_jax.latent.maximisation import bounded, floors, imagined, maximise, off_the_edge
+from expfam_jax.latent.records import At, Model, Rows, Setting, Totals
+
+_LLOYD = 6  # steps of k-means
+_MOST_ROWS = 4096
+
+
+def shared_frames(model: Model, setting: Setting) -> Frame:
+    return jax.tree.map(lambda a: jnp.broadcast_to(a, (model.k, *a.shape)), setting.frame)
+
+
+def from_params(model: Model, setting: Setting, params: Params) -> tuple[Array, Array]:
+    """The flat point and the shifts. The members share a frame unless that would cost digits."""
+    named, probabilities = model.split(params)
+    definition, frames = model.family.definition, shared_frames(model, setting)
+
+    def local(named: Params, frame: Frame) -> Array:
+        framed = model.centring is not None
+        return ravel(
+            definition.natural(definition.carry(named, frame.inverse()) if framed else named)
+        )
+
+    def terms(point: Array, frame: Frame) -> Array:
+        return jnp.abs(point * jax.grad(lambda p: members.natural(model, p, frame)[1])(point)).sum()
+
+    if members.can_move(model):
+        places = jax.vmap(definition.centring.location)(lax.stop_gradient(named))
+        own = jax.vmap(lambda place: frame_of(model.centring, place, place, place).shift)(places)
+        sizes = jax.vmap(terms)(jax.vmap(local)(named, frames), frames)
+        fine = sizes.max() * jnp.finfo(own.dtype).eps < (1e-11 if own.dtype.itemsize == 8 else 1e-4)
+        frames = frames._replace(shift=jnp.where(fine, frames.shift, own))
+    points = jax.vmap(local)(named, frames)
+    if definition.curve is None and bounded(model).any():  # as from a probability of 0
+        far = -np.log(jnp.finfo(points.dtype).tiny).item() * 0.99
+        points = jnp.where(bounded(model), jnp.clip(points, -far, far), points)
+    logs = jnp.log(jnp.where(probabilities > 0, probabilities, floors(points.dtype)[1]))
+    return setting.flat(points, logs), frames.shift
+
+
+def from_totals(model: Model, setting: Setting, totals: Totals) -> Array:
+    """The point that an M-step gives, from totals in the shared frame."""
+    frames, dtype = shared_frames(model, setting), totals.mass.dtype
+    if setting.prior is not None:
+        totals = jax.tree.map(jnp.add, totals, imagined(model, setting, frames))
+    blank = At(
+        jnp.zeros((model.k, model.layout.size), dtype), jnp.zeros_like(totals.counts), frames
+    )
+    top = maximise(model, blank, off_the_edge(model, setting, totals))
+    return jnp.where(top.status == 0, setting.flat(top.members, top.logs), jnp.nan)
+
+
+def thinned(rows: Rows) -> Rows:
+    """Enough rows to start from, each with a weight."""
+    weight = jnp.ones(len(rows.x), rows.x.dtype) if rows.weight is None else rows.weight
+    if len(weight) <= 2 * _MOST_ROWS:
+        return Rows(rows.x, weight)
+    # Evenly through the kept rows, by steps that no period in them matches.
+    rank = jnp.cumsum(weight > 0)
+    wanted = jnp.asarray(np.arange(_MOST_ROWS) * 0.6180339887 % 1, weight.dtype) * rank[-1]
+    index = jnp.searchsorted(rank, wanted.astype(rank.dtype), side="right")
+    return Rows(rows.x[index], weight[index])
+
+
+def _features(model: Model, setting: Setting, rows: Rows) -> Float[Array, "features n"]:
+    """The first part of T, as x is for a normal and log x for a gamma, with unit variances."""
+    definition = model.family.definition.full
+
+    def of(x: Array) -> Array:
+        t = definition.T(setting.frame.local(x))
+        parts = t if isinstance(definition.factors, tuple) else [t]
+        return ravel([jax.tree.leaves(part)[0] for part in parts])
+
+    z, share = jax.vmap(of, 0, -1)(rows.x), rows.weight / rows.weight.sum()
+    z -= (z @ share)[:, None]
+    spread = jnp.sqrt(z**2 @ share)
+    return z / jnp.where(spread > 0, spread, 1)[:, None]
+
+
+def _cluster(
+    k: int, z: Float[Array, "features n"], weight: Array, key: PRNGKeyArray, kind: Int[Array, ""]
+) -> Float[Array, "k n"]:
+    """Memberships from seeds that are spread as in k-means++, or are drawn evenly.
+
+    Two kinds in three are then improved by k-means.
+    """
+    squares = (z**2).sum(0)
+
+    def distances(centres: Array) -> Array:
+        return jnp.maximum(squares - 2 * centres @ z + (centres**2).sum(1)[:, None], 0)
+
+    def seed(nearest: Array, uniforms: Array) -> tuple[Array, Array]:
+        odds = weight * jnp.where(
+            jnp.isinf(nearest), 1, jnp.where(kind % 4 == 3, nearest > 1e-6, nearest) + 1e-12
+        )
+        total = jnp.cumsum(odds)
+        index = jnp.minimum((total < uniforms[:, None] * total[-1]).sum(1), len(total) - 1)
+        # Of a few candidates the best is taken, except by the kinds that are meant to vary.
+        options = jnp.minimum(nearest, distances(z[:, index].T))
+        best = jnp.where(kind % 2 == 0, (options @ weight).argmin(), 0)
+        return options[best], z[:, index[best]]
+
+    uniforms = random.uniform(key, (k, 3), z.dtype, 1e-6)
+    _, centres = lax.scan(seed, jnp.full_like(weight, jnp.inf), uniforms)
+
+    def assign(centres: Array) -> Array:
+        return weight * (distances(centres).argmin(0) == jnp.arange(k)[:, None])
+
+    def improve(_: int, centres: Array) -> Array:
+        shares = assign(centres)
+        mass = shares.sum(1, keepdims=True)
+        return jnp.where((mass > 0) & (kind % 3 != 2), shares @ z.T / mass, centres)
+
+    return assign(lax.fori_loop(0, _LLOYD, improve, centres))
+
+
+def from_clusters(
+    model: Model, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array
+) -> Any:
+    """Each member's totals, and its share of the rows."""
+    rows = thinned(rows)
+    shares = _cluster(model.k, _features(model, setting, rows), rows.weight, key, index)
+    # One row's worth of the whole sample keeps a small cluster from starting as a spike.
+    shares += rows.weight / jnp.maximum((rows.weight > 0).sum(), 1)
+    mass, sums = members.sums_in_frame(model, setting.frame, rows.x, shares)
+    return mass, sums, shares.sum(1) / shares.sum()

@@ -1,0 +1,91 @@
+"""One pass over a fit's rows before EM: which are kept, whether they can occur, and their frame."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from expfam_jax.core.blocks import each, fold
+from expfam_jax.core.centring import frame_of
+from expfam_jax.core.prior import Prior
+from expfam_jax.latent.maximisation import interior
+from expfam_jax.latent.records import Model, Rows, Setting
+
+_CHUNK = 4096
+
+
+def by_row(truths: Bool[Array, " n"], like: Array) -> Array:
+    return jnp.expand_dims(truths, range(1, like.ndim))
+
+
+def weights_of(omit: bool, model: Model, rows: Rows, present: Bool[Array, " n"] | None) -> Rows:
+    """With a weight of 0 for each row that is out; None if all count alike."""
+    conditions = [present, None if rows.weight is None else rows.weight != 0]
+    if omit or model.has_gaps:
+        conditions.append(~jax.vmap(model.is_missing)(rows.x))
+    if omit and rows.weight is not None:
+        conditions.append(~jnp.isnan(rows.weight))
+    if not (conditions := jax.tree.leaves(conditions)):
+        return rows
+    weight = jnp.ones(len(rows.x), rows.x.dtype) if rows.weight is None else rows.weight
+    rows = rows._replace(weight=jnp.where(jnp.all(jnp.stack(conditions), 0), weight, 0))
+    if rows.first is None or present is None:
+        return rows
+    repeats = present if rows.repeats is None else jnp.where(present, rows.repeats, 0)
+    return rows._replace(
+        first=jnp.where(present, rows.first, 1), repeats=repeats.astype(weight.dtype)
+    )
+
+
+def tidy(omit: bool, model: Model, setting: Setting, rows: Rows, present: Any) -> Rows:
+    """The rows as the E-step takes them. One that is out may hold anything, so it is replaced."""
+    rows = weights_of(omit, model, rows, present)
+    if rows.weight is None:
+        return rows
+    return rows._replace(x=jnp.where(by_row(rows.weight != 0, rows.x), rows.x, setting.typical))
+
+
+def of_one(
+    omit: bool, model: Model, rows: Rows, present: Any, prior: Prior | None, allowed: Array
+) -> Setting:
+    rows = weights_of(omit, model, rows, present)
+    weights = jnp.ones(len(rows.x), rows.x.dtype) if rows.weight is None else rows.weight
+    typical = rows.x[(weights != 0).argmax()]
+    origin = jnp.nan_to_num(model.places(typical)[0], posinf=0, neginf=0)
+
+    def of(x: Array, weight: Array) -> tuple[Any, Any]:
+        kept = weight != 0
+        x = jnp.where(by_row(kept, x), x, typical)
+        places = jax.vmap(model.places)(x).reshape(-1, *model.event)
+        known = jnp.isfinite(places)
+        shares = by_row(weight.repeat(len(places) // len(x)), places) * known
+        bad = kept & ~(jax.vmap(model.is_possible)(x) & (weight > 0) & (weight < jnp.inf))
+        base = jnp.where(kept, weight * jax.vmap(model.base)(x), 0).sum()
+        offsets = jnp.where(known, places - origin, 0)
+        sums = weight.sum(), bad.sum(), base, shares.sum(0), (shares * offsets).sum(0)
+        return sums, ((-offsets).max(0), offsets.max(0))
+
+    def part(start: Array, fresh: Array) -> tuple[Any, Any]:
+        x, weight = (lax.dynamic_slice_in_dim(a, start, _CHUNK) for a in (rows.x, weights))
+        return of(x, jnp.where(fresh, weight, 0))
+
+    def join(a: Any, b: Any) -> Any:
+        return jax.tree.map(jnp.add, a[0], b[0]), jax.tree.map(jnp.maximum, a[1], b[1])
+
+    found = (
+        of(rows.x, weights)
+        if len(weights) <= _CHUNK
+        else fold(part, len(weights), _CHUNK, join=join)
+    )
+    (n, bad, base, mass, moment), (below, above) = found
+    centre = origin + moment / jnp.where(mass > 0, mass, 1)
+    frame = frame_of(model.centring, centre, origin - below, origin + above)
+    valid = (bad == 0) & (n > 0) & jnp.isfinite(n + base)
+    return Setting(valid, n, frame, typical, base, interior(model, n.dtype), allowed, prior)
+
+
+def survey(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Setting, None]:
+    model, *rest = per_fit
+    return each(lambda *one: of_one(omit, *one), model, rows, present, *rest), None
