@@ -13,7 +13,7 @@ from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.status import Status
 from expfam_jax.latent import members, starts
 from expfam_jax.latent.conditional import Conditional
-from expfam_jax.latent.records import Rows, Setting, Totals
+from expfam_jax.latent.records import Rows, Setting, Start, Totals
 from expfam_jax.numerics.special.logexp import log1mexp
 
 _Pair = Float[Array, "2"]
@@ -99,7 +99,7 @@ class Censored(Conditional):
         point = jnp.where((point > low) & (point < high), point, other)
         return low if self.family.support.discrete else point
 
-    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         """The fit of the intervals' finite ends, as though each had been observed."""
         rows = starts.thinned(rows)
         ends = jax.vmap(self.places)(rows.x).ravel()
@@ -109,8 +109,8 @@ class Censored(Conditional):
             *members.sums_in_frame(self, setting.frame, ends, weights),
             jnp.zeros((0, 1), ends.dtype),
         )
-        point = starts.from_totals(self, setting, totals)
-        return jnp.where(jnp.isfinite(point).all(), point, self._plain_point(setting))
+        point, shifts = starts.from_totals(self, setting, totals)
+        return jnp.where(jnp.isfinite(point).all(), point, self._plain_point(setting)), shifts
 
 
 def censored(family: Family) -> Censored:

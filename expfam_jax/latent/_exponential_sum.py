@@ -15,7 +15,7 @@ from expfam_jax.core.factory import fixed_number
 from expfam_jax.families import exponential
 from expfam_jax.families._product import product
 from expfam_jax.latent.conditional import Unframed
-from expfam_jax.latent.records import At, Rows, Setting
+from expfam_jax.latent.records import At, Rows, Setting, Start
 from expfam_jax.numerics.special.series import polynomial
 
 _SINH = tuple(1 / math.factorial(2 * n + 1) for n in range(9))
@@ -72,11 +72,13 @@ class ExponentialSum(Unframed):
         first, second = self._rates(eta)
         return _log_density(first, second, x)
 
-    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         mean = rows.weigh(rows.x).sum() / setting.n
         shares = jnp.asarray(_SPLITS if self.rate2 is None else _SCALES, mean.dtype)
         share = shares[index % len(shares)] / (1 + index // len(shares))
-        return -1 / (mean * jnp.stack([share, 1 - share])[: self.layout.size])
+        return -1 / (mean * jnp.stack([share, 1 - share])[: self.layout.size]), setting.frame.shift[
+            None
+        ]
 
     def predictions(self, at: At, rows: Rows) -> Float[Array, "n 2"]:
         """The expected two parts of each sum."""

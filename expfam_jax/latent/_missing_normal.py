@@ -13,7 +13,7 @@ from expfam_jax.families import multivariate_normal
 from expfam_jax.families._multivariate_normal import to_precision
 from expfam_jax.latent import starts
 from expfam_jax.latent.model import Model
-from expfam_jax.latent.records import At, Rows, Setting, Totals
+from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.numerics import definite, triangular
 
 _HELD = 2**17  # entries of the rows' conditional covariances
@@ -77,7 +77,7 @@ class MissingNormal(Model):
 
         return rows.total(of, self._chunk)
 
-    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         """Independent columns, each with the variance of its own entries."""
         local = setting.frame.local(rows.x).T
         seen = rows.weigh(~jnp.isnan(local)).sum(1)

@@ -15,7 +15,7 @@ from expfam_jax.core.family import Family, require_family
 from expfam_jax.latent import members, starts
 from expfam_jax.latent.members import Members, normalise, with_members
 from expfam_jax.latent.model import Model
-from expfam_jax.latent.records import At, Rows, Setting, Totals
+from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.mle.moments import restate
 
 _MOST_MEMBERS = 1024
@@ -54,13 +54,12 @@ class Mixture(Model):
 
         return with_members(self, at, over_rows)
 
-    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
-        mass, sums, shares = starts.from_clusters(self, setting, rows, key, index)
-        return starts.from_totals(
-            self, setting, Totals(mass, sums, self._first_counts(shares, index))
-        )
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
+        mass, sums, shares, frames = starts.from_clusters(self, setting, rows, key, index)
+        totals = Totals(mass, sums, self._first_counts(shares, index))
+        return starts.from_totals(self, setting, totals, frames)
 
-    def _first_counts(self, shares: Float[Array, " k"], index: Array) -> Array:
+    def _first_counts(self, shares: Float[Array, " k"], index: Array) -> Start:
         return shares[None]
 
     def _joint(self, at: At, rows: Rows) -> tuple[Array, Array]:

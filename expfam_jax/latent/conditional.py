@@ -17,7 +17,7 @@ from expfam_jax.core.start import find_anchor
 from expfam_jax.core.status import Status
 from expfam_jax.latent import members
 from expfam_jax.latent.model import Model
-from expfam_jax.latent.records import At, Rows, Setting, Totals
+from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.mle.moments import restate
 
 _CHUNK = 2048
@@ -178,9 +178,9 @@ class LatentModel(Unframed):
             )
         return value.reshape(()) - self.family.definition.full.A(eta)
 
-    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         point = self._plain_point(setting)
         shifts, stretches = jax.random.normal(key, (2, len(point)), point.dtype)
         varied = jnp.where(point == 0, shifts, point * jnp.exp(stretches))
         usable = (index > 0) & jnp.isfinite(members.natural(self, varied, setting.frame)[1])
-        return jnp.where(usable, varied, point)
+        return jnp.where(usable, varied, point), setting.frame.shift[None]

@@ -161,9 +161,9 @@ def _step(
 
     # Where rounding hides the change in the likelihood, the slopes at the two ends still show it.
     slack = 16 * info.eps * (jnp.abs(value) + totals.mass @ (1 + top.sizes))
-    gains = dot(new.gradient + run.here.gradient, new.point - run.here.point) >= 0
+    rises = dot(new.gradient + run.here.gradient, new.point - run.here.point) >= 0
     sound = jnp.isfinite(value) & (top.status == 0)
-    accept = sound & (plain | (value >= run.value - slack) & ((value > run.value + slack) | gains))
+    accept = sound & (plain | (value >= run.value - slack) & ((value > run.value + slack) | rises))
     here = select(accept, new, run.here)
     memory = select(sound & ~first, run.memory.after(run.here, new), run.memory)
     reach = jnp.where(
@@ -177,6 +177,9 @@ def _step(
     )
     trend = gradient(model, setting, point, run.shifts, totals) * here.step > 0
     drifting = edge & trend & (jnp.abs(here.step) > (1e-3 if double else 0.2))
+    # Nor has a member with all but no rows, which may yet find some.
+    gains = (here.gradient * here.step)[: at.members.size].reshape(at.members.shape).sum(1)
+    wandering = ((totals.mass < 1) & (gains > 1e-4 * totals.mass)).any() & (model.k > 1)
     # EM's step is 1 − rate of the distance that is left, and may hide a rate slower than any seen.
     residual = jnp.sqrt(jnp.abs(dot(here.gradient, here.step)))
     distance = residual * lax.rsqrt(jnp.clip(memory.gap, 1e-8, 1e-4 if double else 1e-2))
@@ -185,7 +188,11 @@ def _step(
     rounding = 16 * info.eps * (1 + size) * jnp.sqrt(len(point) * totals.mass.sum())
     stalled = (idle >= _PATIENCE) & (residual <= rounding)
     wanted = jnp.where(limits.tol > 0, limits.tol, default_tol(point.dtype))
-    arrived = accept & ((distance <= wanted) & ~first | stalled | (residual == 0)) & ~drifting.any()
+    arrived = (
+        accept
+        & ((distance <= wanted) & ~first | stalled | (residual == 0))
+        & ~(drifting.any() | wandering)
+    )
     rough = stalled & (residual > jnp.maximum(wanted, 1e-3 if double else 0.05))
 
     n_iter = jnp.minimum(run.n_iter + 1, limits.max_iter)

@@ -46,12 +46,10 @@ def _begin(
     rows = survey.tidy(plan.omit, model, setting, rows, present)
 
     def one(index: Array) -> Run:
-        point = model.start(
+        point, shifts = model.start(
             setting, rows, jax.random.fold_in(jax.random.wrap_key_data(seed), index), index
         )
-        run = Run.at(
-            point, starts.shared_frames(model, setting).shift, setting.valid, plan.accelerate
-        )
+        run = Run.at(point, shifts, setting.valid, plan.accelerate)
         # Clusters with a share of every row fail only if the rows themselves have no spread.
         collapsed = setting.valid & jnp.isnan(point).any() & (model.simplices > 0)
         return run._replace(

@@ -20,7 +20,7 @@ from expfam_jax.core.mode import enter
 from expfam_jax.core.status import Status
 from expfam_jax.core.tiles import Runs
 from expfam_jax.latent import evaluation, members, reading
-from expfam_jax.latent.records import At, Rows, Setting, Totals
+from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.mle.sample import NanPolicy, omits
 
 STATIC = {"static": True}
@@ -49,8 +49,8 @@ class Model:
         """The log-likelihood less the rows' `base`, and the expected totals."""
         raise NotImplementedError
 
-    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Array:
-        """The flat point, in the shared frame, at which restart `index` begins."""
+    def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
+        """The flat point and the shifts at which restart `index` begins."""
         raise NotImplementedError
 
     def log_probs(self, at: At, rows: Rows) -> Float[Array, " n"]:

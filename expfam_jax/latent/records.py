@@ -19,6 +19,8 @@ Model = Any  # a `model.Model`, which is built on this module
 
 NEVER = -1e30  # the log of a probability of 0: finite, so that sums of it have derivatives
 
+Start = tuple[Float[Array, " size"], Float[Array, "k *event"]]  # a flat point, and the shifts
+
 
 class Rows(NamedTuple):
     x: Float[Any, "n *event"]

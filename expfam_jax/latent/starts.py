@@ -22,6 +22,11 @@ def shared_frames(model: Model, setting: Setting) -> Frame:
     return jax.tree.map(lambda a: jnp.broadcast_to(a, (model.k, *a.shape)), setting.frame)
 
 
+def _around(model: Model, setting: Setting, places: Float[Array, "k *event"]) -> Frame:
+    shifts = jax.vmap(lambda place: frame_of(model.centring, place, place, place).shift)(places)
+    return shared_frames(model, setting)._replace(shift=shifts)
+
+
 def from_params(model: Model, setting: Setting, params: Params) -> tuple[Array, Array]:
     """The flat point and the shifts. The members share a frame unless that would cost digits."""
     named, probabilities = model.split(params)
@@ -38,7 +43,7 @@ def from_params(model: Model, setting: Setting, params: Params) -> tuple[Array, 
 
     if members.can_move(model):
         places = jax.vmap(definition.centring.location)(lax.stop_gradient(named))
-        own = jax.vmap(lambda place: frame_of(model.centring, place, place, place).shift)(places)
+        own = _around(model, setting, places).shift
         sizes = jax.vmap(terms)(jax.vmap(local)(named, frames), frames)
         fine = sizes.max() * jnp.finfo(own.dtype).eps < (1e-11 if own.dtype.itemsize == 8 else 1e-4)
         frames = frames._replace(shift=jnp.where(fine, frames.shift, own))
@@ -50,16 +55,20 @@ def from_params(model: Model, setting: Setting, params: Params) -> tuple[Array, 
     return setting.flat(points, logs), frames.shift
 
 
-def from_totals(model: Model, setting: Setting, totals: Totals) -> Array:
-    """The point that an M-step gives, from totals in the shared frame."""
-    frames, dtype = shared_frames(model, setting), totals.mass.dtype
+def from_totals(model: Model, setting: Setting, totals: Totals, frames: Frame | None = None) -> Any:
+    """The start that an M-step gives, from totals in these frames or the shared one."""
+    own, dtype = frames is not None, totals.mass.dtype
+    frames = shared_frames(model, setting) if frames is None else frames
     if setting.prior is not None:
         totals = jax.tree.map(jnp.add, totals, imagined(model, setting, frames))
     blank = At(
         jnp.zeros((model.k, model.layout.size), dtype), jnp.zeros_like(totals.counts), frames
     )
     top = maximise(model, blank, off_the_edge(model, setting, totals))
-    return jnp.where(top.status == 0, setting.flat(top.members, top.logs), jnp.nan)
+    point, shifts = setting.flat(top.members, top.logs), frames.shift
+    if own:
+        point, shifts = from_params(model, setting, model.params(At(top.members, top.logs, frames)))
+    return jnp.where(top.status == 0, point, jnp.nan), shifts
 
 
 def thinned(rows: Rows) -> Rows:
@@ -129,10 +138,21 @@ def _cluster(
 def from_clusters(
     model: Model, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array
 ) -> Any:
-    """Each member's totals, and its share of the rows."""
-    rows = thinned(rows)
+    """Each member's totals and share of the rows, and the frames if the members have their own."""
+    rows, frames = thinned(rows), None
     shares = _cluster(model.k, _features(model, setting, rows), rows.weight, key, index)
-    # One row's worth of the whole sample keeps a small cluster from starting as a spike.
-    shares += rows.weight / jnp.maximum((rows.weight > 0).sum(), 1)
-    mass, sums = members.sums_in_frame(model, setting.frame, rows.x, shares)
-    return mass, sums, shares.sum(1) / shares.sum()
+    # One row's worth of the whole sample keeps a small cluster from starting as a spike. But it
+    # blurs clusters that are very far apart, so some restarts go without.
+    shares += rows.weight / jnp.maximum((rows.weight > 0).sum(), 1) * (index % 8 != 4)
+    if members.can_move(model):
+        places = jnp.tensordot(
+            shares / shares.sum(1, keepdims=True), setting.frame.local(rows.x), 1
+        )
+        frames = _around(model, setting, setting.frame.shift + setting.frame.scale * places)
+        found = lax.map(
+            lambda one: members.sums_in_frame(model, one[0], rows.x, one[1][None]), (frames, shares)
+        )
+        mass, sums = (a[:, 0] for a in found)
+    else:
+        mass, sums = members.sums_in_frame(model, setting.frame, rows.x, shares)
+    return mass, sums, shares.sum(1) / shares.sum(), frames

@@ -5,9 +5,10 @@ way to the centre gives the loss a logarithmic barrier, and the fit is followed 
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -15,7 +16,7 @@ from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import select
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit
-from expfam_jax.regression.scoring import PerFit, Points, Run
+from expfam_jax.regression.scoring import Matrices, PerFit, Points, Run, losses
 
 Search = Callable[[Fit, Points, Bool[Array, " fits"], PerFit], Run]
 
@@ -32,6 +33,8 @@ class _Path(NamedTuple):
     closing: Bool[Array, " fits"]  # some gap shrank with τ
     stride: Points
     limit: Points  # where the strides add up to
+    metric: Matrices  # the Hessian far from the wall
+    doubt: PerFit  # how far the limit moved in the last round, in standard deviations of one row
 
 
 def _pulling(fit: Fit) -> Bool[Array, "1 n"]:
@@ -41,6 +44,14 @@ def _pulling(fit: Fit) -> Bool[Array, "1 n"]:
 
 def _gaps(fit: Fit, point: Float[Array, " d"]) -> Float[Array, " n"]:
     return jnp.abs(fit.rows.t - fit.model.mean(fit.state(fit.rows, point)))[0]
+
+
+def eased(fit: Fit, tau: Any = _FIRST) -> Fit:
+    """With the pulling rows moved inward. A start from the rows as they are can lie on the wall."""
+    if not fit.model.walled:
+        return fit
+    t = fit.rows.t + tau * each(_pulling, fit) * (fit.centre.mean - fit.rows.t)
+    return fit._replace(rows=fit.rows.replace(t=t))
 
 
 def follow(
@@ -54,10 +65,9 @@ def follow(
     ratio, last = (0.1, 1e-8) if start.dtype.itemsize == 8 else (0.25, 1e-4)
 
     def advance(path: _Path) -> _Path:
-        t = fit.rows.t + path.tau[:, None, None] * pulling * (fit.centre.mean - fit.rows.t)
         # The barrier's own steps are this short.
         within = jnp.where(path.tau > 0, 0.1 * jnp.sqrt(path.tau / fit.n), jnp.inf)
-        moved = fit._replace(rows=fit.rows.replace(t=t))
+        moved = eased(fit, path.tau[:, None, None])
         run = search(moved, path.run.point, path.active, jnp.minimum(tolerance, within))
         good, final = path.active & run.converged, path.tau == 0
         gaps, stride = each(_gaps, fit, run.point), run.point - path.run.point
@@ -66,6 +76,9 @@ def follow(
         shrink = jnp.where((stride**2).sum(1) < ratio**1.5 * (path.stride**2).sum(1), 1, 0.5)
         limit = run.point + stride * (1 / (ratio**-shrink - 1))[:, None]
         n_iter = path.run.n_iter + run.n_iter
+        metric, change = select(path.rounds == 0, run.hessian, path.metric), limit - path.limit
+        doubt = jnp.sqrt(jnp.einsum("fi,fij,fj->f", change, metric, change) / (fit.n * fit.unit))
+        path = select(good, path._replace(metric=metric, doubt=doubt), path)
         new = path._replace(
             rounds=path.rounds + 1, gaps=gaps, closing=closing & ~final, stride=stride, limit=limit
         )
@@ -82,6 +95,19 @@ def follow(
     tau = jnp.where(active & pulling.any((1, 2)), _FIRST, 0).astype(start.dtype)
     gaps = jnp.zeros((len(start), pulling.shape[-1]), start.dtype)
     no = jnp.zeros_like(active)
-    first = _Path(no.astype(jnp.int32), active, tau, Run.blank(start), gaps, no, start, start)
+    blank = Run.blank(start)
+    first = _Path(
+        no.astype(jnp.int32), active, tau, blank, gaps, no, start, start, blank.hessian, tau
+    )
     path = lax.while_loop(lambda path: anywhere(path.active), advance, first)
-    return path.run, path.closing, select(path.closing, path.limit, path.run.point)
+
+    # The limit may be out of range by its rounding, so the rows are fitted from just inside it.
+    shares = jnp.asarray(16.0 ** -np.arange(4), start.dtype)[:, None, None]
+    points = path.limit + shares * (path.run.point - path.limit)
+    values = lax.map(lambda point: each(losses, fit, point).sum(1), points)
+    inside = points[jnp.nan_to_num(values, nan=jnp.inf).argmin(0), jnp.arange(len(start))]
+    run = path.run._replace(
+        point=select(path.closing, inside, path.run.point),
+        converged=path.run.converged & ~(path.closing & (path.doubt > 4 * tolerance)),
+    )
+    return run, path.closing, select(path.closing, path.limit, run.point)

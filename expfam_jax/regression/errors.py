@@ -106,6 +106,7 @@ def _conclude(options: Options, block: Block, data: Data, tol: Array, s: Solutio
         allowed = 1e4 if root.dtype.itemsize == 8 else 2
         exact = dispersion * s.n <= (allowed * s.error) ** 2
         rough = (s.error > 2 * tol * jnp.sqrt(dispersion)) & ~exact
+        rough |= jnp.isnan(dispersion) & (s.n > s.df)  # rounding has put a mean out of range
         status = jnp.where(rough & (status < Status.IMPRECISE), Status.IMPRECISE, status)
     if options.cov != "model" or data.cluster is not None:
         root = _sandwich(options.cov, block, data.cluster, s)

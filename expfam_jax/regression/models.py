@@ -132,7 +132,7 @@ class Scalar:
 
     def information(self, z: ByRow) -> Weights:
         slope, deviation = with_slope(self.mean, z)[1], self.deviation(z)
-        vanishes = (deviation == 0) | (slope == 0)
+        vanishes = (deviation == 0) | (slope == 0) | jnp.isinf(deviation)
         return (jnp.where(vanishes, 0, slope / jnp.where(vanishes, 1, deviation)) ** 2)[None]
 
     def expand(self, z: ByRow, t: ByRow) -> tuple[Float[Array, " n"], ByRow, Weights]:
@@ -159,8 +159,8 @@ class Scalar:
         return jnp.where((curvature > 0) & (curvature < jnp.inf), curvature, 0)
 
     def pearson(self, z: ByRow, t: ByRow) -> ByRow:
-        gap = t - self.mean(z)
-        return gap / jnp.where(gap == 0, 1, self.deviation(z))
+        gap, deviation = t - self.mean(z), self.deviation(z)
+        return jnp.where(jnp.isinf(deviation), 0, gap / jnp.where(gap == 0, 1, deviation))
 
     def _range(self) -> tuple[Any, Any]:
         """The means that both the family and the link allow."""

@@ -80,7 +80,7 @@ def _crossings(excess: Callable[[_Ends], _Ends], bounded: np.ndarray, tolerance:
             np.isinf(high), low + reach, np.where(np.isinf(low), high - reach, low / 2 + high / 2)
         )
         trusted = (secant > low) & (secant < high) & (np.abs(secant - trial) < reach)
-        closed = high - low <= tolerance * np.abs(trial)
+        closed = high - low <= tolerance * np.maximum(np.abs(trial), 0.01)
         done = going & ((np.abs(value) <= tolerance) | closed | (np.abs(trial) > _FARTHEST))
         answer = np.where(
             np.abs(trial) > _FARTHEST, trial * np.inf, np.where(trusted, secant, trial)
@@ -122,11 +122,13 @@ def intervals(
         (s.dispersion if plan.estimated else np.ones_like(s.n))[fit],
     )
     x, bounded = np.abs(np.asarray(table.rows.x)), np.isfinite(coef)
-    typical = (x.sum((0, 1)) / np.maximum((x != 0).sum((0, 1)), 1))[index % x.shape[-1]]
+    typical = np.resize(x.sum((0, 1)) / np.maximum((x != 0).sum((0, 1)), 1), s.coef.shape[1])
+    # Without a standard error, a stride is a part of a typical predictor.
+    predictor = np.abs(np.nan_to_num(s.coef, posinf=0, neginf=0)) @ typical
     stride = (
         quantile[fit] * s.stderr[fit, index],
-        np.where(bounded, np.abs(coef) / 4, 0),
-        1 / typical,
+        predictor[fit] / 4 / typical[index] * bounded,
+        1 / typical[index],
     )
     step = np.select([part > 0 for part in stride], stride) * (2 * end - 1)
     origin, least = np.where(bounded, coef, 0), loss(np.full_like(index, -1), 0 * step)

@@ -1,6 +1,7 @@
 """The objective of a block of regressions, its start, and Newton's method on it."""
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -22,6 +23,7 @@ Free = Bool[Array, "fits d"]
 PerFit = Float[Array, " fits"]
 
 _MAX_STARTS = 32
+_FIRTH_TRIALS = 10
 _POLISH = 1e-3  # of the tolerance: the information is taken before the last step
 
 
@@ -188,6 +190,35 @@ def minimize(
     )
 
 
+def with_firth(
+    plan: Plan,
+    fit: Fit,
+    start: Points,
+    free: Free,
+    kept: Free,
+    active: Array,
+    tolerance: PerFit,
+    **options: Any,
+) -> Run:
+    """The penalty rewards a far-out row for staying uncertain, which can make a second minimum.
+
+    So there is a second search, from near the unpenalised fit, where such a row is certain.
+    """
+    loose = options | {"max_iter": _FIRTH_TRIALS, "hasty": False}
+    bare = minimize(plan, fit, start, free, active, tolerance, firth=None, **loose)
+
+    def search(start: Points) -> tuple[Run, PerFit]:
+        run = minimize(plan, fit, start, free, active, tolerance, firth=kept, **options)
+        return run, jnp.where(run.converged, expand(kept, fit, run.point)[0], jnp.inf)
+
+    runs, values = lax.map(search, jnp.stack([start, bare.point]))
+    first, second = (jax.tree.map(operator.itemgetter(k), runs) for k in (0, 1))
+    lower = values[1] < values[0] - 64 * jnp.finfo(start.dtype).eps * jnp.abs(values[1])
+    return select(lower, second, first)._replace(
+        n_iter=runs.n_iter.sum(0, dtype=jnp.int32) + bare.n_iter
+    )
+
+
 def _first_step(plan: Plan, fit: Fit, free: Free) -> tuple[Points, PerFit]:
     """One step of scoring from a guess at each row's mean, and its inflation of a variance."""
 
@@ -209,7 +240,7 @@ def _first_step(plan: Plan, fit: Fit, free: Free) -> tuple[Points, PerFit]:
     return linalg.stack(linalg.times(inverse, _vector(moment))).T, inflation.max(0)
 
 
-def _losses(fit: Fit, point: Float[Array, " d"]) -> Float[Array, " n"]:
+def losses(fit: Fit, point: Float[Array, " d"]) -> Float[Array, " n"]:
     return fit.rows.weigh(fit.model.expand(fit.state(fit.rows, point), fit.rows.t)[0])
 
 
@@ -231,10 +262,10 @@ def start(
         weight = boost if damping is None else jnp.where(count == 1, damping, boost)
         rows = fit.rows.replace(t=t, weight=fit.rows.weigh(weight))
         point, inflation = _first_step(plan, fit._replace(rows=rows), free)
-        losses = each(_losses, fit, point)
-        loss = losses.sum(1) + each(ridge_penalty, fit, point)
+        by_row = each(losses, fit, point)
+        loss = by_row.sum(1) + each(ridge_penalty, fit, point)
         better = (loss < least) & ((count < first_steps) | jnp.isinf(least))
-        boost = jnp.where(jnp.isfinite(losses) | (count < first_steps), boost, 3 * boost)
+        boost = jnp.where(jnp.isfinite(by_row) | (count < first_steps), boost, 3 * boost)
         best, least = select(better, (point, loss), (best, least))
         return count + 1, boost, best, least, jnp.where(count == 0, inflation, first_inflation)
 

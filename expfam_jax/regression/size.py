@@ -25,6 +25,8 @@ from expfam_jax.regression.scoring import Free, PerFit, Points, Run
 
 _GRID = 10
 _MAX_ROUNDS = 60
+_PROBES = (4.0, 0.5, 0.06)
+_REFINING, _LIMIT = len(_PROBES) + 1, len(_PROBES) + 2
 
 
 def of_size(fit: Fit, alpha: PerFit) -> Fit:
@@ -51,11 +53,12 @@ def criterion(method: Method, fit: Fit, free: Free, point: Points, alpha: PerFit
 
 
 class _State(NamedTuple):
-    rounds: Int[Array, ""]
+    stage: Int[Array, " fits"]  # 0 at the Poisson, then at each probe, then `_REFINING` or `_LIMIT`
     active: Bool[Array, " fits"]
     alpha: PerFit
     low: PerFit  # the minimum is bracketed between these
     high: PerFit
+    best: tuple[PerFit, PerFit]  # the lowest value so far, and its α; 0 for the Poisson
     run: Run
 
 
@@ -68,21 +71,27 @@ def _with_size(
     active: Bool[Array, " fits"],
     tolerance: PerFit,
 ) -> Run:
-    """Fit the Poisson, scan α from there, and refine the best by Newton's method in a bracket."""
+    """Fit the Poisson, scan α from there, and refine the best by Newton's method in a bracket.
+
+    The Poisson can be a local minimum with a lower one beyond. In a short fit one large count can
+    hold all its coefficients, so there a few values of α get a fit of their own.
+    """
     double = start.dtype.itemsize == 8
     largest = jnp.broadcast_to(jnp.maximum(fit.rows.t.max((1, 2)), 1), active.shape)
     least = (1e-10 if double else 1e-3) / largest
     grid = jnp.geomspace(0.1 / largest, 16, _GRID, dtype=start.dtype)
     enough = tolerance * jnp.sqrt(jnp.maximum(fit.n, 25)) * (1e-4 if double else 0.02)
 
-    def scan(point: Points, value: PerFit, slope: PerFit) -> PerFit:
-        """Where to go from the Poisson, or 0. It can be a local minimum with a lower one beyond."""
+    short = fit.n < 50 + 20 * free.sum(1)
+
+    def scan(point: Points, value: PerFit, slope: PerFit) -> tuple[PerFit, PerFit]:
         values = lax.map(lambda alpha: criterion(method, fit, free, point, alpha), grid)
         best = jnp.take_along_axis(grid, values.argmin(0)[None], 0)[0]
-        return jnp.where(values.min(0) < value, best, jnp.where(slope < 0, grid[0] / 4, 0))
+        lower = values.min(0) < value
+        return select(lower, (values.min(0), best), (value, jnp.where(slope < 0, grid[0] / 4, 0)))
 
     def advance(state: _State) -> _State:
-        alpha, first = state.alpha, state.rounds == 0
+        alpha, stage = state.alpha, state.stage
         run = search(of_size(fit, alpha), state.run.point, state.active, tolerance)
         _, pull = with_slope(lambda a: scoring.expand(None, of_size(fit, a), run.point)[1], alpha)
         root = scoring.factor(run.hessian, free)[0]
@@ -99,10 +108,22 @@ def _with_size(
         trial = alpha * jnp.where(step < 0, jnp.exp(step), 1 + step)
         halfway = jnp.clip(jnp.sqrt(low) * jnp.sqrt(high), alpha / 8, 8 * alpha)
         trial = jnp.where((bend > 0) & (trial > low) & (trial < high), trial, halfway)
-        trial = lax.cond(first, lambda: scan(run.point, value, slope), lambda: trial)
+        best = lax.cond(
+            anywhere(state.active & (stage == 0)),
+            lambda: scan(run.point, value, slope),
+            lambda: select(value < state.best[0], (value, alpha), state.best),
+        )
+        probing, refining = short & (stage < len(_PROBES)), stage == _REFINING
+        following = jnp.where(
+            probing, stage + 1, jnp.where(refining | (best[1] > 0), _REFINING, _LIMIT)
+        )
+        trial = jnp.where(refining, trial, jnp.maximum(best[1], least))
+        trial = jnp.where(probing, jnp.asarray(_PROBES, alpha.dtype)[stage % len(_PROBES)], trial)
         closed = high <= low * (1 + 64 * jnp.finfo(alpha.dtype).eps)
-        found = ~first & ((slope**2 <= enough**2 * curvature) | closed)
-        at_limit = jnp.where(first, trial == 0, found & (alpha < 2 * least))
+        found = refining & ((slope**2 <= enough**2 * curvature) | closed)
+        at_limit = (
+            (stage == _LIMIT) | (stage == 0) & (following == _LIMIT) | found & (alpha < 2 * least)
+        )
         done, sound = found | at_limit, run.converged & jnp.isfinite(slope)
         # As in R, the error is that with the means held fixed.
         error = lax.rsqrt(curvature + (white**2).sum(1)) / alpha / alpha
@@ -114,14 +135,17 @@ def _with_size(
             size_stderr=jnp.where(at_limit, jnp.nan, error),
         )
         going = state.active & sound & ~done
-        low, high = jnp.where(first, least, low), jnp.where(first, jnp.inf, high)
+        low, high = jnp.where(refining, low, least), jnp.where(refining, high, jnp.inf)
         run = select(state.active, run, state.run)
-        return _State(state.rounds + 1, going, jnp.where(going, trial, alpha), low, high, run)
+        return _State(following, going, jnp.where(going, trial, alpha), low, high, best, run)
 
-    state = _State(jnp.int32(0), active, least, least, least + jnp.inf, Run.blank(start))
+    stage, far = jnp.zeros(active.shape, jnp.int32), least + jnp.inf
+    state = _State(stage, active, least, least, far, (far, far), Run.blank(start))
     return lax.while_loop(
-        lambda state: anywhere(state.active) & (state.rounds < _MAX_ROUNDS), advance, state
-    ).run
+        lambda both: anywhere(both[1].active) & (both[0] < _MAX_ROUNDS),
+        lambda both: (both[0] + 1, advance(both[1])),
+        (0, state),
+    )[1].run
 
 
 def finite_alpha(fit: Fit, size: PerFit) -> PerFit:
@@ -134,7 +158,8 @@ def searcher(plan: Plan, free: Free, kept: Free, **options: Any) -> Search:
     """The search over the `free` coordinates and any size. Firth's penalty is over the `kept`."""
 
     def at_one_size(fit: Fit, start: Points, active: Array, tolerance: Array) -> Run:
-        firth = kept if plan.firth else None
-        return scoring.minimize(plan, fit, start, free, active, tolerance, firth=firth, **options)
+        if plan.firth:
+            return scoring.with_firth(plan, fit, start, free, kept, active, tolerance, **options)
+        return scoring.minimize(plan, fit, start, free, active, tolerance, firth=None, **options)
 
     return functools.partial(_with_size, plan.size, at_one_size, free) if plan.size else at_one_size

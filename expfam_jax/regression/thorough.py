@@ -78,7 +78,7 @@ def _climb(
         return basis._replace(matrix=each(jnp.matmul, basis.matrix, change))
 
     def attempt(fit: Fit, basis: Basis, change: Array, active: Array) -> _Attempt:
-        start, _ = scoring.start(plan, fit, free, active, damping)
+        start, _ = scoring.start(plan, barrier.eased(fit), free, active, damping)
         run, on_wall, maximum = barrier.follow(search, fit, start, active, tolerance)
         return _Attempt(change, run, on_wall, maximum, measure(plan, fit, basis, run, free))
 
@@ -175,6 +175,12 @@ def _solve(
     status = jnp.where(
         cone.decided, jnp.where(run.converged, Status.CONVERGED, status), Status.MAX_ITER
     )
+    if given.tol.dtype.itemsize == 4:  # a small part of a coefficient may be going to infinity
+        blurred = jnp.finfo(given.tol.dtype).eps * basis.growth**2 > 0.01
+        finite = (kept & (cone.signs == 0)).any(1)
+        status = jnp.where(
+            blurred & finite & (cone.limit != 0).any((1, 2)), Status.IMPRECISE, status
+        )
     status = jnp.where(block.valid, status, Status.BAD_DATA)
     # At a wall the information is infinite by rights, and no standard error is given.
     inflation, error = (jnp.where(on_wall, 0, a) for a in (measured.inflation, run.error))

@@ -168,3 +168,13 @@ def test_a_link_of_ones_own(rng):
     y = rng.binomial(1, stats.cauchy.cdf(X @ BETA))
     result = ef.glm(F.bernoulli(), X, y, link=jax.scipy.stats.cauchy.cdf)
     assert_matches(result, peer("Binomial", "Cauchy", X, y))
+
+
+def test_one_large_count_does_not_hide_the_overdispersion():
+    y, x = np.array([[0, 0, 0, 254, 0, 7, 1, 0], [0.6, -0.9, -0.4, 1.2, -0.2, 0.9, -0.9, 0.5]])
+
+    def loss(p):
+        return -stats.nbinom.logpmf(y, np.exp(p[2]), special.expit(p[2] - p[0] - p[1] * x)).sum()
+
+    result = ef.glm(F.negative_binomial(), np.column_stack([np.ones(8), x]), y)
+    assert_close([*result.coef, np.log(result.size)], minimum(loss, np.zeros(3)), 1e-5)

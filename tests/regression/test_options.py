@@ -119,3 +119,16 @@ def test_sandwiches_of_least_squares(rng, cov):
     else:
         result, other = ef.glm(F.normal(), X, y, cov=cov), sm.OLS(y, X).fit(cov_type=cov)
     assert_close(result.cov, other.cov_params(), 1e-8)
+
+
+def test_firths_penalty_with_a_far_out_row_has_two_minima():
+    X = np.column_stack([np.ones(12), [*np.linspace(-1.5, 1.5, 11), 35]])
+    y = np.array([0, 0, 0, 0, 1, 0, 1, 1, 1, 1, 1, 1])
+
+    def loss(beta):
+        p = special.expit(X @ beta)
+        return -stats.bernoulli.logpmf(y, p).sum() - np.linalg.slogdet(X.T * p * (1 - p) @ X)[1] / 2
+
+    flat, steep = (minimum(loss, [0, slope]) for slope in (0.05, 2))
+    assert loss(steep) < loss(flat) - 1
+    assert_close(ef.glm(F.bernoulli(), X, y, firth=True).coef, steep, 1e-5)

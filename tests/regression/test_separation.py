@@ -96,3 +96,14 @@ def test_a_normal_mean_that_the_log_link_cannot_reach():
         result = ef.glm(F.normal(), X, y, link="log")
     assert_close(result.coef, [np.log(3), -np.inf], 1e-7)
     assert_close(result.deviance, 14 + 6)
+
+
+def test_a_group_of_zeros_under_the_identity_link(rng):
+    """Least squares puts its mean on the wall, to rounding on either side."""
+    X = np.column_stack([np.ones(10), np.arange(10) >= 5])
+    y = rng.poisson(3, (40, 10)) * X[:, 1]
+    with pytest.warns(ef.FitWarning, match="NO_MLE: 40"):
+        result = ef.glm(F.poisson(), X, y, link="identity")
+    assert_close(result.coef, np.c_[np.zeros(40), y.sum(1) / 5], 1e-7, 1e-8)
+    ends = result[0].confint(method="profile")[0]
+    assert_close(ends, [0, stats.chi2.ppf(0.95, 1) / 10], 1e-6, 1e-8)

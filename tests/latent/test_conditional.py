@@ -1,0 +1,143 @@
+"""Deconvolution, censoring, gaps in normal vectors, and a model of one's own."""
+
+import jax.numpy as jnp
+import mpmath
+import numpy as np
+import pytest
+from scipy import stats
+
+import expfam_jax as ef
+from tests.checks import assert_close
+from tests.latent.truth import assert_is_the_maximum
+
+F, L = ef.families, ef.latent
+
+
+def of_sum(x, first, second):
+    return np.log(
+        first * second * (np.exp(-second * x) - np.exp(-first * x)) / (first - second)
+    ).sum()
+
+
+@pytest.fixture
+def sums(rng):
+    return rng.exponential(1 / 0.2, 500) + rng.exponential(1 / 0.05, 500)
+
+
+def test_both_rates(sums):
+    result = ef.em(L.exponential_sum(), sums)
+    point, stderr = (list(a.values()) for a in (result.params, result.stderr))
+    assert_is_the_maximum(result, lambda p: of_sum(sums, *p), point, stderr)
+    assert point[0] > point[1]
+    assert_close(result.predict(sums).mean(0), 1 / np.array(point), 1e-6)
+
+
+@pytest.mark.parametrize(("rows", "rate2"), [(500, 0.05), (100, 0.05), (500, None)])
+def test_the_ratio_of_errors_tends_to_the_rate(sums, rows, rate2):
+    model, x = L.exponential_sum(rate2), sums[:rows]
+    init = {"rate1": 1.0} | ({} if rate2 else {"rate2": 0.1})
+    result = ef.em(model, x, init=init, accelerate=False, history=True, tol=1e-8)
+    assert (np.diff(result.history.log_likelihood) > -1e-10).all()
+    errors = result.history.params["rate1"] - result.params["rate1"]
+    assert errors[0] == pytest.approx(1 - result.params["rate1"])
+    step = np.flatnonzero(np.abs(errors) < 1e-5)[0]
+    assert_close(errors[step + 1] / errors[step], result.rate, atol=1e-4)
+    if rate2:
+        assert_close(result.complete_information, rows / result.params["rate1"] ** 2, 1e-7)
+        assert_close(result.missing_information / result.complete_information, result.rate)
+
+
+def test_rates_that_meet(rng):
+    x = rng.gamma(5, size=500)
+    result = ef.em(L.exponential_sum(), x)
+    assert result.converged
+    assert result.params["rate1"] == result.params["rate2"] == pytest.approx(2 / x.mean())
+    assert_close(result.log_likelihood, stats.gamma.logpdf(x, 2, scale=x.mean() / 2).sum())
+    assert np.isnan(list(result.stderr.values())).all()
+
+
+@pytest.mark.parametrize("gap", [1e-12, 1e-3, 1, 1e6])
+def test_the_density_of_a_sum_keeps_its_digits(gap):
+    with mpmath.workdps(60):
+        a, x = mpmath.mpf(1 + gap), mpmath.mpf(1.7)
+        expected = float(mpmath.log(a * (mpmath.exp(-x) - mpmath.exp(-a * x)) / (a - 1)))
+    assert_close(
+        L.exponential_sum().log_likelihood({"rate1": 1 + gap, "rate2": 1}, [1.7]), expected, 1e-13
+    )
+
+
+def test_every_kind_of_censoring(rng):
+    x, kind = rng.gamma(3, 2, 200), np.arange(200) % 4
+    low = np.choose(kind, [x, np.minimum(x, 5), np.where(x < 3, -np.inf, x), np.floor(x)])
+    high = np.choose(kind, [x, np.where(x > 5, np.inf, x), np.maximum(x, 3), np.ceil(x)])
+    result = ef.em(L.censored(F.gamma()), ef.Interval(low, high))
+
+    def log_likelihood(p):
+        gamma = stats.gamma(p[0], scale=1 / p[1])
+        return np.log(np.where(low == high, gamma.pdf(x), gamma.cdf(high) - gamma.cdf(low))).sum()
+
+    assert_is_the_maximum(
+        result, log_likelihood, *(list(a.values()) for a in (result.params, result.stderr))
+    )
+
+
+def test_binned_counts_include_both_ends():
+    low, high, weights = np.array([[0, 1, 3, 6], [0, 2, 5, np.inf], [4, 20, 14, 2]])
+    result = ef.em(L.censored(F.poisson()), ef.Interval(low, high), weights=weights)
+
+    def log_likelihood(p):
+        return weights @ np.log(stats.poisson.sf(low - 1, p) - stats.poisson.sf(high, p))
+
+    assert_is_the_maximum(result, log_likelihood, result.params["rate"], result.stderr["rate"])
+
+
+def test_narrow_intervals_far_from_zero_are_as_good_as_observed(rng):
+    x = 1e6 + rng.normal(size=20)
+    result = ef.em(L.censored(F.normal()), ef.Interval(x - 1e-9, x + 1e-9))
+    assert_close(result.params, {"mean": x.mean(), "variance": x.var()}, 1e-7)
+
+
+@pytest.mark.parametrize(
+    ("family", "low", "high", "status"),
+    [
+        (F.exponential(), [1, 2, 3], np.inf, "NO_MLE"),
+        (F.normal(), [0, 0, 1], [1, 1, 2], "NO_MLE"),
+        (F.normal(), [2, 0, 1], [2, np.inf, np.inf], "DEGENERATE"),
+    ],
+)
+def test_censored_rows_that_fix_nothing(family, low, high, status):
+    with pytest.warns(ef.FitWarning, match=status):
+        result = ef.em(L.censored(family), ef.Interval(low, high))
+    assert np.isnan(list(result.params.values())).all()
+
+
+def test_a_monotone_gap_has_andersons_closed_form(rng):
+    x = rng.multivariate_normal([1e8, 2], [[1, 0.7], [0.7, 2]], 60)
+    x[40:, 1], x[59] = np.nan, np.nan
+    first, (slope, intercept) = x[:59, 0] - 1e8, np.polyfit(x[:40, 0] - 1e8, x[:40, 1], 1)
+    rest = np.var(x[:40, 1] - slope * first[:40])
+    result = ef.em(L.missing_normal(), x)
+    assert result.n == 59
+    assert_close(
+        result.params["mean"], [1e8 + first.mean(), intercept + slope * first.mean()], 1e-7
+    )
+    assert_close(
+        result.params["covariance"],
+        first.var() * np.outer([1, slope], [1, slope]) + np.diag([0, rest]),
+        1e-6,
+    )
+    assert_close(result.stderr["mean"][0], np.sqrt(first.var() / 59), 1e-6)
+    assert_close(result.predict(x)[40:59, 1], intercept + slope * first[40:], 1e-5)
+
+
+def test_columns_that_are_never_seen_together(rng):
+    x = np.where(np.arange(60)[:, None] % 2 == [0, 1], rng.normal(size=(60, 2)), np.nan)
+    with pytest.warns(ef.FitWarning, match="NOT_IDENTIFIED"):
+        result = ef.em(L.missing_normal(), x)
+    assert_close(result.params["covariance"], np.where(np.eye(2), np.nanvar(x, 0), np.nan), 1e-6)
+
+
+def test_a_model_whose_rows_say_nothing():
+    with pytest.warns(ef.FitWarning, match="NOT_IDENTIFIED"):
+        result = ef.em(ef.LatentModel(F.poisson(), lambda eta, x: jnp.exp(eta)), [1, 2])
+    assert np.isnan(result.params["rate"])
