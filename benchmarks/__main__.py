@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 import expfam_jax as ef
-from benchmarks import catalogue, fit, glm, report
+from benchmarks import catalogue, em, fit, fresh, glm, report
 from benchmarks.harness import measure
 
 
@@ -17,18 +17,19 @@ def main(selected: list[str]) -> None:
     # First, while this process is small: a child's peak memory starts from its parent's.
     notes = [
         subprocess.check_output([sys.executable, "-m", "benchmarks.fresh", name], text=True).strip()
-        for name in (() if selected else ("first_call", "first_glm", "memory"))
+        for name in (() if selected else fresh.NOTES)
     ]
     timings = []
-    for job in (*fit.JOBS, *glm.JOBS):
+    for job in (*fit.JOBS, *glm.JOBS, *em.JOBS):
         if selected and not any(part in job.name for part in selected):
             continue
         if find_spec(job.needs) is None:
             notes.append(f"Skipped, since {job.needs} is not installed: {job.name}.")
             continue
-        with jax.enable_x64(True):
+        with jax.enable_x64(job.double):
             timings.append(measure(job))
         print(report.row(timings[-1]), flush=True)
+    notes += [timing.note for timing in timings if timing.note]
     rows = []
     for case in catalogue.CASES:
         if not selected or "catalogue" in selected or case.family.name in selected:

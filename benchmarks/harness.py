@@ -17,6 +17,9 @@ class Contest(NamedTuple):
     rtol: float = 1e-6
     compared: slice | np.ndarray = slice(None)  # the fits on which the sides must agree
     peer_share: float = 1  # a slow peer does only this part of the fits, and its time is scaled up
+    rounds: int = 5
+    # For sides that need not agree: in place of the check, it describes what the two returned.
+    note: Callable[[tuple[Any, ...], tuple[Any, ...]], str] | None = None
 
 
 class Job(NamedTuple):
@@ -25,13 +28,15 @@ class Job(NamedTuple):
     floor: float | None  # the least ratio that the project accepts
     prepare: Callable[[], Contest]
     needs: str = "scipy"  # the job is skipped where this module is not installed
+    double: bool = True  # whether JAX arrays are float64
 
 
 class Timing(NamedTuple):
     job: Job
     ours: float
     peer: float
-    difference: float
+    difference: float | None
+    note: str | None
 
     @property
     def ratio(self) -> float:
@@ -57,8 +62,15 @@ def best_times(
 def measure(job: Job) -> Timing:
     contest = job.prepare()
     sides = [contest.ours, contest.peer]
-    ours, theirs = (np.asarray(side()[0])[contest.compared] + contest.offset for side in sides)
-    np.testing.assert_allclose(ours, theirs, rtol=contest.rtol, err_msg=job.name)
-    difference = np.nanmax(np.abs(ours / theirs - 1))
-    our_time, peer_time = best_times(sides)
-    return Timing(job, our_time, peer_time / contest.peer_share, difference)
+    answers = [side() for side in sides]
+    difference = note = None
+    if contest.note:
+        note = f"{job.name}, beside {job.peer}: {contest.note(*answers)}."
+    else:
+        ours, theirs = (
+            np.asarray(found[0])[contest.compared] + contest.offset for found in answers
+        )
+        np.testing.assert_allclose(ours, theirs, rtol=contest.rtol, err_msg=job.name)
+        difference = np.nanmax(np.abs(ours / theirs - 1))
+    our_time, peer_time = best_times(sides, contest.rounds)
+    return Timing(job, our_time, peer_time / contest.peer_share, difference, note)

@@ -18,6 +18,7 @@ def _machine() -> str:
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
     installed = {package.name: package.version for package in metadata.distributions()}
     shown = ("jax", "efax", "scipy", "glmax", "glum", "pydeseq2", "scikit-learn", "statsmodels")
+    shown += ("gmmx", "hmmlearn", "dynamax")
     versions = ", ".join(f"{name} {installed[name]}" for name in shown if name in installed)
     return (
         f"{names[0] if names else platform.machine()}, {os.cpu_count()} cores, "
@@ -33,7 +34,8 @@ def row(timing: Timing) -> str:
     job, ratio = timing.job, timing.ratio
     floor = "" if job.floor is None else f"{job.floor:g}×{'' if ratio >= job.floor else ' missed'}"
     times = (_short(seconds * 1e3) for seconds in (timing.ours, timing.peer))
-    cells = (job.name, job.peer, *times, f"{ratio:.3g}×", floor, f"{timing.difference:.0e}")
+    difference = "see the notes" if timing.difference is None else f"{timing.difference:.0e}"
+    cells = (job.name, job.peer, *times, f"{ratio:.3g}×", floor, difference)
     return f"| {' | '.join(cells)} |"
 
 
