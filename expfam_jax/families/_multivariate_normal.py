@@ -89,7 +89,7 @@ def multivariate_normal() -> Family:
     """Parameters `mean` and `covariance`, for vectors. T = (x, xxᵀ's upper triangle by rows)."""
     return Family(
         log_partition=_log_partition,
-        statistic=lambda x: (x, pack(jnp.outer(x, x))),
+        statistic=lambda x: (x, definite.packed_outer(x)),
         event_ndim=1,
         log_base_measure=lambda x: -len(x) * HALF_LOG_2PI,
         support=support.interval(),

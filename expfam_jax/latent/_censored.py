@@ -63,7 +63,7 @@ class Censored(Conditional):
         definition, support = self.family.definition.full, self.family.support
         assert support is not None
         (low, high), local = self._within_support(x), definition.within(frame)
-        # Each branch gets a plain argument where it is not taken, so that no NaN reaches a gradient.
+        # A branch that is not taken gets a plain argument, so that no NaN reaches a gradient.
         exact, middle = low == high, low / 2 + high / 2
         below = low - 1 if support.discrete else low
         below = jnp.where(

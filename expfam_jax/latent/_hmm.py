@@ -30,45 +30,47 @@ class HiddenMarkov(Mixture):
     def simplices(self) -> int:
         return 1 + self.k
 
-    def _smooth(self, at: At, rows: Rows, given: Members) -> tuple[chains.Smoothed, Rows]:
-        """Also the rows, as (steps, lanes)."""
-        lanes, ones = chains.lanes_for(len(rows.x), self.k), jnp.ones(len(rows.x), rows.x.dtype)
-        filled = Rows(*(ones if part is None else part for part in rows))
-        rows = jax.tree.map(
+    def arranged(self, rows: Rows) -> Rows:
+        """As (steps, lanes)."""
+        if rows.first.ndim > 1:
+            return rows
+        lanes, ones = chains.lanes_for(len(rows.x), self.k), jnp.ones(len(rows.x), bool)
+        filled = Rows(
+            rows.x, *(ones if a is None else a for a in (rows.weight, rows.first > 0, rows.repeats))
+        )
+        return jax.tree.map(
             lambda a, fill: chains.into_lanes(a, lanes, fill), filled, Rows(rows.x[0], 0, 1, 0)
         )
-        steps = len(rows.x)
-        logs = given.by_chunks(rows.x.reshape(steps * lanes, *self.event))
-        logs = jnp.where(
-            rows.weight[:, None] > 0, logs.reshape(self.k, steps, lanes).swapaxes(0, 1), 0
-        )
-        return chains.smooth(at.logs, logs, rows.first > 0, rows.repeats, self.has_zeros), rows
 
-    def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
-        def of(given: Members) -> tuple[Array, Totals]:
-            found, laid = self._smooth(at, rows, given)
-            states = found.states.swapaxes(0, 1)
-            initial = (states * (laid.first * laid.repeats)).sum((1, 2))
-            shares = (states * laid.weight).reshape(self.k, -1)
-            totals = given.total_by_chunks(laid.x.reshape(-1, *self.event), shares)
-            counts = jnp.concatenate([initial[None], found.moves])
-            return (found.logs * laid.repeats).sum(), Totals(*totals, counts)
+    def _smooth(self, at: At, rows: Rows, adding: bool) -> chains.Smoothed:
+        def of(given: Members) -> chains.Smoothed:
+            def emit(step: Rows) -> Array:
+                return jnp.where(step.weight > 0, given.at(step.x)[0], 0)
+
+            def collect(step: Rows, shares: Array) -> tuple[Array, Array]:
+                return given.at(step.x)[1](step.weigh(shares))
+
+            return chains.smooth(
+                at.logs, self.arranged(rows), emit, collect if adding else None, self.has_zeros
+            )
 
         return with_members(self, at, of)
+
+    def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
+        found = self._smooth(at, rows := self.arranged(rows), adding=True)
+        mass, sums = found.states
+        return (found.logs * rows.repeats).sum(), Totals(mass, sums, found.counts)
 
     def _first_counts(self, shares: Float[Array, " k"], index: Array) -> Array:
         staying = jnp.asarray(_STAYING, shares.dtype)[index // 2 % len(_STAYING)]
         moves = staying * jnp.eye(self.k, dtype=shares.dtype) + (1 - staying) * shares
         return jnp.concatenate([jnp.ones_like(shares)[None], moves])
 
-    def _smoothed(self, at: At, rows: Rows) -> chains.Smoothed:
-        return with_members(self, at, lambda given: self._smooth(at, rows, given)[0])
-
     def log_probs(self, at: At, rows: Rows) -> Float[Array, " n"]:
-        return chains.out_of_lanes(self._smoothed(at, rows).logs, len(rows.x))
+        return chains.out_of_lanes(self._smooth(at, rows, adding=False).logs, len(rows.x))
 
     def posteriors(self, at: At, rows: Rows) -> Float[Array, "n k"]:
-        return chains.out_of_lanes(self._smoothed(at, rows).states, len(rows.x))
+        return chains.out_of_lanes(self._smooth(at, rows, adding=False).states, len(rows.x))
 
     def predictions(self, at: At, rows: Rows) -> Array:
         logs = with_members(self, at, lambda given: given.by_chunks(rows.x))

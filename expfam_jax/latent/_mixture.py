@@ -45,21 +45,38 @@ class Mixture(Model):
     def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
         def over_rows(given: Members) -> tuple[Array, Totals]:
             def of(rows: Rows) -> tuple[Array, Totals]:
-                shares, logs = normalise(at.logs.T + given.log_densities(rows.x))
+                joint, add_up = given.at(rows.x, at.logs[0])
+                shares, logs = normalise(lax.optimization_barrier(joint))
                 shares = lax.optimization_barrier(rows.weigh(shares))
-                totals = Totals(*given.totals(rows.x, shares), shares.sum(1)[None])
-                return rows.weigh(logs).sum(), totals
+                mass, sums = add_up(shares)
+                counts = shares.sum(1) if given.definition.exposure else mass
+                totals = Totals(mass, sums, counts[None])
+                return lax.optimization_barrier(rows.weigh(logs)).sum(), totals
 
             return rows.total(of, given.chunk)
 
         return with_members(self, at, over_rows)
 
     def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
-        mass, sums, shares, frames = starts.from_clusters(self, setting, rows, key, index)
-        totals = Totals(mass, sums, self._first_counts(shares, index))
-        return starts.from_totals(self, setting, totals, frames)
+        rows = starts.thinned(rows)
+        shares = starts.clustered(self, setting, rows, key, index)
+        counts = self._first_counts(shares.sum(1) / shares.sum(), index)
+        return starts.from_shares(self, setting, rows, shares, counts)
 
-    def _first_counts(self, shares: Float[Array, " k"], index: Array) -> Start:
+    @property
+    def regroupings(self) -> int:
+        return self.k // 2 if self.k > 3 and not self.has_sequences else 0
+
+    def regroup(
+        self, setting: Setting, rows: Rows, at: At, key: PRNGKeyArray, index: Array
+    ) -> Start:
+        rows = starts.thinned(rows)
+        shares = starts.regrouped(
+            self, setting, rows, rows.weigh(self._joint(at, rows)[0]), key, index
+        )
+        return starts.from_shares(self, setting, rows, shares, shares.sum(1)[None])
+
+    def _first_counts(self, shares: Float[Array, " k"], index: Array) -> Array:
         return shares[None]
 
     def _joint(self, at: At, rows: Rows) -> tuple[Array, Array]:

@@ -17,6 +17,7 @@ from expfam_jax.numerics.linalg import add_along
 _Vector = Float[Array, " size"]
 
 _DEPTH = 6
+_NEW_PART = 0.01  # of an older move, that must lie outside the span of the later ones
 
 
 class Slope(NamedTuple):
@@ -64,7 +65,7 @@ def extrapolate(memory: Memory, here: Slope) -> tuple[_Vector, Float[Array, ""]]
     moves, falls, slowings = memory.changes
     products = dot(moves[:, None], falls)
     curvature = (products + products.T) / 2
-    noise = NOISE * jnp.sqrt(jnp.abs(jnp.diagonal(curvature)))
+    noise = _NEW_PART * jnp.sqrt(jnp.abs(jnp.diagonal(curvature)))
     found = triangular.reduce(curvature, jnp.ones(len(moves), bool), noise)
     shares = dot(found.root, dot(found.root.T, dot(moves, here.gradient)))
     extra = add_along(shares[:, None] * (moves - slowings), 0)
@@ -74,6 +75,3 @@ def extrapolate(memory: Memory, here: Slope) -> tuple[_Vector, Float[Array, ""]]
     extra = jnp.where(usable, extra, (moves[0] != 0).any() * memory.reach * here.step)
     length = jnp.where(usable, jnp.abs(length), memory.reach)
     return extra * jnp.minimum(1, memory.reach / length), jnp.minimum(length, memory.reach)
-
-
-NOISE = 1e-2

@@ -9,16 +9,19 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
+from expfam_jax.core.blocks import add
 from expfam_jax.latent.members import largest, normalise
+from expfam_jax.latent.records import NEVER, Rows
 from expfam_jax.numerics.linalg import add_along
 
 _Message = Float[Array, "k lanes"]
 
-_SHORT = 1024  # rows that are not worth cutting
+_IN_CACHE = 8000  # states × lanes
 _MOST_STATES = 24  # beyond which the k³ of the first pass outweighs its gain
 
 
@@ -31,6 +34,7 @@ class _Algebra(NamedTuple):
     times: Callable[[Array, Array], Array]
     over: Callable[[Array, Array], Array]
     total: Callable[[Array], Array]  # over the first axis
+    is_zero: Callable[[Array], Array]
 
 
 def _same(x: Array) -> Array:
@@ -38,15 +42,16 @@ def _same(x: Array) -> Array:
 
 
 _SCALED = _Algebra(
-    jnp.exp, jnp.log, _same, jnp.multiply, lambda a, b: a * (1 / b), lambda a: add_along(a, 0)
+    jnp.exp, jnp.log, _same, jnp.multiply, jnp.divide, lambda a: add_along(a, 0), lambda a: a == 0
 )
-_LOGS = _Algebra(_same, _same, jnp.exp, jnp.add, jnp.subtract, lambda a: normalise(a)[1])
+_LOGS = _Algebra(
+    _same, _same, jnp.exp, jnp.add, jnp.subtract, lambda a: normalise(a)[1], lambda a: a < NEVER / 2
+)
 
 
 def lanes_for(rows: int, k: int) -> int:
-    return (
-        1 if rows <= _SHORT or k > _MOST_STATES else min(2 ** round(math.log2(rows) / 2), 4096 // k)
-    )
+    wanted = max(2 ** round(math.log2(rows) / 2), rows // 1000 * 8)
+    return 1 if k > _MOST_STATES else min(wanted, _IN_CACHE // k)
 
 
 def into_lanes(a: Array, lanes: int, fill: Any) -> Float[Array, "steps lanes *rest"]:
@@ -60,74 +65,92 @@ def out_of_lanes(a: Float[Array, "steps ... lanes"], rows: int) -> Float[Array, 
 
 class Smoothed(NamedTuple):
     logs: Float[Array, "steps lanes"]  # of each row's density given those before it
-    states: Float[Array, "steps k lanes"]
-    moves: Float[Array, "k k"]  # the expected count of each transition
+    states: PyTree  # each state's probability, shaped (steps, k, lanes); or what was collected
+    counts: Float[Array, "k_and_1 k"]  # of the first states, and of each transition
 
 
 def smooth(
     logs: Float[Array, "k_and_1 k"],
-    emissions: Float[Array, "steps k lanes"],
-    first: Bool[Array, "steps lanes"],
-    repeats: Float[Array, "steps lanes"],
+    rows: Rows,
+    emit: Callable[[Rows], _Message],
+    collect: Callable[[Rows, _Message], PyTree] | None,
     in_logs: bool,
 ) -> Smoothed:
     """`logs` are those of the initial distribution, then of each row of the transition matrix.
 
+    The rows are shaped (steps, lanes). At one step of them `emit` gives the log-densities, and
+    `collect` takes the states' probabilities to something to add up.
+
     Scaled probabilities are exact while no transition is 0: no state is then ever far less likely
     than another. Otherwise the recursions must run `in_logs`.
     """
-    algebra, (_, k, lanes) = _LOGS if in_logs else _SCALED, emissions.shape
+    algebra, k, lanes = _LOGS if in_logs else _SCALED, logs.shape[1], rows.x.shape[1]
     times, over, total = algebra.times, algebra.over, algebra.total
-    top = lax.stop_gradient(largest(emissions.swapaxes(0, 1)))
-    likelihoods = algebra.from_log(emissions - top[:, None])
-    initial, transition = algebra.from_log(logs[0]), algebra.from_log(logs[1:])
+    initial, transition = (
+        lax.optimization_barrier(algebra.from_log(logs[0])),
+        lax.optimization_barrier(algebra.from_log(logs[1:])),
+    )
     ones = algebra.from_log(jnp.zeros((k, lanes), logs.dtype))
 
-    def ahead(message: Array, first: Array) -> Array:
-        """Its first axis is the state, and its last the lane."""
-        more = tuple(range(1, message.ndim))
-        moved = total(
-            times(message[:, None], jnp.expand_dims(transition, range(2, message.ndim + 1)))
-        )
-        return jnp.where(first, times(jnp.expand_dims(initial, more), total(message)), moved)
+    def through(matrix: Array, message: Array) -> Array:
+        """The product. A message's first axis is the state, and its last the lane."""
+        if not in_logs:
+            return lax.optimization_barrier(jnp.tensordot(matrix, message, 1))
+        return total(message[:, None] + jnp.expand_dims(matrix.T, range(2, message.ndim + 1)))
 
-    entering, leaving = over(ones, total(ones)), ones
-    if lanes > 1:
+    def ahead(message: Array, mass: Array, first: Array) -> Array:
+        begun = times(jnp.expand_dims(initial, range(1, message.ndim)), mass)
+        return jnp.where(first, begun, through(transition.T, message))
 
-        def multiply(product: Array, given: Any) -> tuple[Array, None]:
-            product = times(ahead(product, given[1]), given[0][:, None])
-            return over(product, total(total(product))), None
+    def multiply(product: Array, step: Rows) -> tuple[Array, Any]:
+        emitted = lax.optimization_barrier(emit(step))
+        top = largest(emitted)
+        likelihood = lax.optimization_barrier(algebra.from_log(emitted - top))
+        if lanes > 1:  # the scale is a step behind, which saves a pass
+            mass = lax.optimization_barrier(total(product))
+            scaled = lax.optimization_barrier(over(likelihood, total(mass)))
+            product = times(ahead(product, mass, step.first), scaled[:, None])
+        return product, (likelihood, top)
 
-        identity = algebra.from_log(jnp.where(jnp.eye(k, dtype=bool), 0, -1e30).astype(logs.dtype))
-        products = jnp.broadcast_to(identity[..., None], (k, k, lanes))
-        products = jnp.moveaxis(lax.scan(multiply, products, (likelihoods, first))[0], -1, 0)
+    def across(message: Array, product: Array) -> tuple[Array, Array]:
+        following = total(times(product, message[:, None]))
+        return over(following, total(following)), message
 
-        def across(message: Array, product: Array) -> tuple[Array, Array]:
-            following = total(times(product, message[:, None]))
-            return over(following, total(following)), message
-
-        entering = lax.scan(across, entering[:, 0], products.mT)[1].T
-        leaving = lax.scan(across, ones[:, 0], products, reverse=True)[1].T
+    identity = algebra.from_log(jnp.where(jnp.eye(k, dtype=bool), 0, NEVER).astype(logs.dtype))
+    products = jnp.broadcast_to(identity[..., None], (k, k, lanes))
+    products, (likelihoods, tops) = lax.scan(multiply, products, rows)
+    products = jnp.moveaxis(products, -1, 0)
+    entering = lax.scan(across, over(ones, total(ones))[:, 0], products.mT)[1].T
+    leaving = lax.scan(across, ones[:, 0], products, reverse=True)[1].T
 
     def forward(before: _Message, given: Any) -> tuple[_Message, Any]:
-        joint = times(ahead(before, given[1]), given[0])
-        density = total(joint)
+        joint = lax.optimization_barrier(times(ahead(before, ones[0], given[1]), given[0]))
+        density = lax.optimization_barrier(total(joint))
         return over(joint, density), (before, density)
 
-    last, (befores, densities) = lax.scan(forward, entering, (likelihoods, first))
+    last, (befores, densities) = lax.scan(forward, entering, (likelihoods, rows.first))
 
-    def backward(state: Any, given: Any) -> tuple[Any, _Message]:
-        (after, filtered, moves), (likelihood, first, repeats, before, density) = state, given
-        ratio = over(times(likelihood, after), density)
-        pairs = times(transition[..., None], ratio[None])
-        moves += jnp.where(first, 0, repeats * algebra.plain(times(before[:, None], pairs)))
-        earlier = jnp.where(first, ones, total(pairs.swapaxes(0, 1)))
-        return (earlier, before, moves), algebra.plain(times(filtered, after))
+    def backward(state: Any, given: Any) -> tuple[Any, Any]:
+        (here, begins, moves, sums), (step, before) = state, given
+        shares, expected = algebra.plain(here), through(transition.T, before)
+        ratio = jnp.where(algebra.is_zero(expected), expected, over(here, expected))
+        ratio, counted = lax.optimization_barrier(ratio), jnp.where(step.first, 0, step.repeats)
+        if in_logs:
+            moves += (counted * jnp.exp(before[:, None] + transition[..., None] + ratio)).sum(-1)
+        else:
+            moves += transition * (lax.optimization_barrier(counted * before) @ ratio.T)
+        begins += jnp.where(step.first, step.repeats, 0) * shares
+        earlier = jnp.where(step.first, before, times(before, through(transition, ratio)))
+        if collect is None:
+            return (earlier, begins, moves, None), shares
+        return (earlier, begins, moves, add(sums, collect(step, shares))), None
 
-    end = over(leaving, total(times(last, leaving))), last, jnp.zeros((k, k, lanes), logs.dtype)
-    given = likelihoods, first, repeats, befores, densities
-    (_, _, moves), states = lax.scan(backward, end, given, reverse=True)
-    return Smoothed(algebra.to_log(densities) + top, states, moves.sum(-1))
+    end, nothing = times(last, leaving), jnp.zeros((k, lanes), logs.dtype)
+    sums = collect and collect(jax.tree.map(lambda a: a[0], rows), nothing)
+    state = over(end, total(end)), nothing, jnp.zeros_like(transition), sums
+    (_, begins, moves, sums), states = lax.scan(backward, state, (rows, befores), reverse=True)
+    counts = jnp.concatenate([begins.sum(1)[None], moves])
+    return Smoothed(algebra.to_log(densities) + tops, states if collect is None else sums, counts)
 
 
 def viterbi(

@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
-from expfam_jax.core.broadcasting import events
+from expfam_jax.core.broadcasting import events, layout_of
 from expfam_jax.core.centring import Centring, Frame
-from expfam_jax.core.definition import cast
+from expfam_jax.core.definition import Layout, cast
 from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.start import find_anchor
 from expfam_jax.core.status import Status
@@ -155,9 +155,22 @@ class LatentModel(Unframed):
         return self._functions[1]
 
     def for_rows(self, event: tuple[int, ...]) -> "LatentModel":
-        return self.tree_unflatten(
-            (self._functions, next(events(self.family, event))), [self.family]
-        )
+        """The complete data have the shape of a row, unless the family fixes another."""
+
+        def fits(event: tuple[int, ...]) -> bool:
+            try:
+                jax.eval_shape(self.family.definition.contains, jnp.zeros(event))
+                point = layout_of(self.family, event, "point")
+                return Layout.of(
+                    jax.eval_shape(self.family.definition.eta, point.unravel(jnp.zeros(point.size)))
+                ) == layout_of(self.family, event)
+            except (TypeError, ValueError, IndexError):
+                return False
+
+        found = next(filter(fits, events(self.family, event)), None)
+        if found is None:
+            raise ValueError(f"No shape of complete data was found for {self.family!r}.")
+        return self.tree_unflatten((self._functions, found), [self.family])
 
     @property
     def requirement(self) -> str:

@@ -40,9 +40,9 @@ _NARROWER = np.log(5).item()  # than the typical member: a small one gets no cre
 
 
 class Limits(NamedTuple):
-    tol: _Number  # the distance to the maximum at which to stop; 0 never stops
-    max_iter: Int[Array, ""]
-    budget: Int[Array, ""]  # passes in this call
+    tol: Float[Any, ""]  # the distance to the maximum at which to stop; 0 never stops
+    max_iter: Int[Any, ""]
+    budget: Int[Any, ""]  # passes in this call
 
 
 class Run(NamedTuple):
@@ -65,24 +65,22 @@ class Run(NamedTuple):
     @classmethod
     def at(cls, point: Array, shifts: Array, valid: Array, accelerate: bool) -> "Run":
         zero, count, nothing = jnp.zeros((), point.dtype), jnp.int32(0), jnp.zeros_like(point)
-        memory = Memory.blank(point) if accelerate else Memory.blank(point, 1)
-        status = jnp.where(valid, RUNNING, Status.BAD_DATA).astype(jnp.int32)
-        values = zero - jnp.inf, zero + jnp.nan, zero
-        here = Slope(point, nothing, nothing)
         return cls(
-            status,
-            count,
-            here,
-            shifts,
-            *values,
-            count,
-            point,
-            zero,
-            memory,
-            zero + jnp.inf,
-            count,
-            count,
-            zero,
+            status=jnp.where(valid, RUNNING, Status.BAD_DATA).astype(jnp.int32),
+            n_iter=count,
+            here=Slope(point, nothing, nothing),
+            shifts=shifts,
+            value=zero - jnp.inf,
+            log_likelihood=zero + jnp.nan,
+            discount=zero,
+            free=count,
+            trial=point,
+            length=zero,
+            memory=Memory.blank(point) if accelerate else Memory.blank(point, 1),
+            least=zero + jnp.inf,
+            idle=count,
+            moves=count,
+            tolerated=zero,
         )
 
     @property
@@ -186,8 +184,9 @@ def _step(
     idle = jnp.where(accept & (residual < 0.9 * run.least), 0, run.idle + 1)
     least = jnp.minimum(run.least, residual)
     rounding = 16 * info.eps * (1 + size) * jnp.sqrt(len(point) * totals.mass.sum())
-    stalled = (idle >= _PATIENCE) & (residual <= rounding)
     wanted = jnp.where(limits.tol > 0, limits.tol, default_tol(point.dtype))
+    # That bound is loose, so only a long wait can show a large residual to be rounding.
+    stalled = (residual <= rounding) & (idle >= jnp.where(residual <= wanted, 1, 25) * _PATIENCE)
     arrived = (
         accept
         & ((distance <= wanted) & ~first | stalled | (residual == 0))
@@ -211,21 +210,23 @@ def _step(
         extra = jnp.where(edge, 2 * drifting * jnp.sign(here.step), extra)
         extra = jnp.where(near_an_edge(model, setting), jnp.clip(extra, -2, 2), extra)
         extra, length = jnp.where(bold, extra, 0), jnp.where(bold, jnp.maximum(length, 1e-3), 0)
-    kept = run.value, run.log_likelihood, run.discount, run.free
-    found = value, log_likelihood, _discount(model, top, totals.mass), top.free.sum(dtype=jnp.int32)
-    following = Run(
-        status.astype(jnp.int32),
-        n_iter,
-        here,
-        run.shifts,
-        *select(accept, found, kept),
-        here.point + here.step + extra,
-        length,
-        memory,
-        least,
-        idle,
-        jnp.int32(0),
-        jnp.where(run.moves > 0, 4 * size, run.tolerated),
+    reached = run._replace(
+        value=value,
+        log_likelihood=log_likelihood,
+        discount=_discount(model, top, totals.mass),
+        free=top.free.sum(dtype=jnp.int32),
+    )
+    following = select(accept, reached, run)._replace(
+        status=status.astype(jnp.int32),
+        n_iter=n_iter,
+        here=here,
+        trial=here.point + here.step + extra,
+        length=length,
+        memory=memory,
+        least=least,
+        idle=idle,
+        moves=jnp.int32(0),
+        tolerated=jnp.where(run.moves > 0, 4 * size, run.tolerated),
     )
     if not members.can_move(model):
         return following

@@ -35,7 +35,7 @@ class Glimpse(NamedTuple):
 
 
 def glimpse(runs: Run) -> Glimpse:
-    closed = (runs.status >= 0) & np.isfinite(runs.value)
+    closed = (runs.status >= 0) & (runs.value > -np.inf)
     parts = (
         runs.here.point,
         runs.shifts,

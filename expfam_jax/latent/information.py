@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float
 from expfam_jax.core.blocks import each
 from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import ravel
+from expfam_jax.core.gradients import nan_unless
 from expfam_jax.latent import driver, survey
 from expfam_jax.latent.records import At, Model, Rows, Setting
 from expfam_jax.numerics import triangular
@@ -71,7 +72,7 @@ def informations(
 
 
 def _published(model: Model, at: At, matrix: _Matrix) -> _Matrix:
-    """About the η of the data as they are, and the log odds of each probability against the last."""
+    """About the η of the data as they are, and each probability's log odds against the last."""
     definition, (k, d) = model.family.definition, at.members.shape
     if model.centring is not None and not definition.curve:
 
@@ -123,9 +124,8 @@ def _information(
     stderr = jax.tree.map(length, jax.vmap(change, 1)(found.root))
     for name, mask in [*at_an_end(model, params).items(), *masks.items()]:
         stderr[name] = jnp.where(mask, jnp.nan, stderr[name])
-    matrices = (_published(model, at, matrix) for matrix in (complete, complete - observed))
-    found = Information(*matrices, rate, stderr)
-    return jax.tree.map(lambda a: jnp.where(jnp.isfinite(at.members).all(), a, jnp.nan), found)
+    complete, missing = (_published(model, at, a) for a in (complete, complete - observed))
+    return nan_unless(jnp.isfinite(at.members).all(), Information(complete, missing, rate, stderr))
 
 
 def information(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Information, None]:

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core.blocks import each, spread
 from expfam_jax.core.centring import Params
-from expfam_jax.core.gradients import differentiable, nan_unless
+from expfam_jax.core.gradients import differentiable, nan_unless, select
 from expfam_jax.core.status import Status
 from expfam_jax.latent import driver, information, starts, survey
 from expfam_jax.latent.driver import RUNNING, Run
@@ -64,12 +64,37 @@ def begin(plan: Plan, rows: Rows, present: Any, per_fit: Any) -> tuple[Run, None
     return each(functools.partial(_begin, plan), model, setting, rows, present, *rest), None
 
 
+def regroup(plan: Plan, rows: Rows, present: Any, per_fit: Any) -> tuple[Run, None]:
+    """The leader of each fit as it is, and new runs that begin from changes to it."""
+
+    def of_one(
+        model: Model, setting: Setting, rows: Rows, present: Any, leader: Run, seed: Array
+    ) -> Run:
+        rows, old = (
+            survey.tidy(plan.omit, model, setting, rows, present),
+            jax.tree.map(lambda a: a[0], leader),
+        )
+        at, key = setting.at(old.here.point, old.shifts), jax.random.wrap_key_data(seed)
+
+        def one(index: Array) -> Run:
+            point, shifts = model.regroup(setting, rows, at, jax.random.fold_in(key, index), index)
+            new = Run.at(point, shifts, setting.valid, plan.accelerate)
+            usable = (index > 0) & jnp.isfinite(point).all() & (old.status == Status.CONVERGED)
+            return select(usable, new, old._replace(n_iter=old.n_iter * (index == 0)))
+
+        return jax.vmap(one)(jnp.arange(plan.restarts))
+
+    model, setting, *rest = per_fit
+    return each(of_one, model, setting, rows, present, *rest), None
+
+
 def advance(
     plan: Plan, rows: Rows, present: Any, per_fit: Any
 ) -> tuple[tuple[Run, Bool[Array, " fits"]], None]:
     """Also whether each fit has more to do."""
     model, setting, limits, runs = per_fit
     rows = each(functools.partial(survey.tidy, plan.omit), model, setting, rows, present)
+    rows = each(type(model).arranged, model, rows)
     runs = driver.advance(plan.accelerate, model, setting, rows, limits, runs)
     return (runs, driver.contending(runs).any(1)), None
 
@@ -83,7 +108,7 @@ def narrow(plan: Plan, width: int, afresh: bool, runs: Run) -> tuple[Run, Int[Ar
     kept = driver.best(runs, width)
     if afresh:
         valid = kept.status != Status.BAD_DATA
-        again = jax.vmap(jax.vmap(lambda *run: Run.at(*run, plan.accelerate)))
+        again = jax.vmap(jax.vmap(functools.partial(Run.at, accelerate=plan.accelerate)))
         kept = again(kept.here.point, kept.shifts, valid)
     return kept, runs.n_iter.sum(1, dtype=jnp.int32) - kept.n_iter.sum(1, dtype=jnp.int32)
 

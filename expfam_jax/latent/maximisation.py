@@ -79,7 +79,8 @@ def off_the_edge(model: Model, setting: Setting, totals: Totals) -> Totals:
 def imagined(model: Model, setting: Setting, frames: Frame) -> Totals:
     """The prior's rows, which each member gets."""
     assert setting.prior is not None
-    statistic, count = model.statistic.unravel(setting.prior.statistic), setting.prior.count
+    statistic = model.statistic.unravel(setting.prior.statistic)
+    count = jnp.asarray(setting.prior.count)
 
     def in_frame(frame: Frame) -> Array:
         return ravel(restate(model.family.definition.full, statistic, count, frame.inverse())[0])

@@ -3,14 +3,14 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from expfam_jax.core.blocks import fold
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, ravel
 from expfam_jax.latent.records import At, Model
@@ -20,7 +20,7 @@ from expfam_jax.numerics.loops import anywhere
 _ByMember = Float[Array, "k n"]
 
 _ENTRYWISE = 3  # the longest statistic for which a matrix product does not pay
-_HELD = 2**17  # numbers in a chunk's statistics
+_HELD = 2**16  # numbers in a chunk's statistics
 
 
 def natural(model: Model, point: Float[Array, " d"], frame: Frame) -> tuple[Array, Array]:
@@ -43,28 +43,64 @@ def can_move(model: Model) -> bool:
     return bool({"shift", "affine"} & set(kind if isinstance(kind, tuple) else [kind]))
 
 
-def _statistics(definition: Definition, x: Float[Array, "n *event"]) -> list[Array]:
-    """The parts of T, with the rows last."""
-    if x.ndim > 1:
-        parts = jax.vmap(definition.T, -1, -1)(lax.optimization_barrier(jnp.moveaxis(x, 0, -1)))
-    else:
-        parts = jax.vmap(definition.T, 0, -1)(x)
-    return [part.reshape(-1, len(x)) for part in jax.tree.leaves(parts)]
+class Seen(NamedTuple):
+    """Some rows as one frame sees them, with the rows last."""
 
+    parts: list[Float[Array, "_ n"]]  # of T
+    exposure: Float[Array, " n"] | None
+    log_h: Float[Array, " n"] | None  # where the frame changes it
 
-def _exposure(definition: Definition, x: Float[Array, "n *event"]) -> Array | int:
-    return jax.vmap(definition.exposure)(x) if definition.exposure else 1
+    @classmethod
+    def of(cls, definition: Definition, frame: Frame, x: Float[Array, "n *event"]) -> "Seen":
+        def one(x: Array) -> tuple[Any, ...]:
+            exposure = definition.exposure(x) if definition.exposure else None
+            return definition.T(x), exposure, definition.log_h(x) if definition.centring else None
+
+        local = jnp.moveaxis(x, 0, -1)
+        local = lax.optimization_barrier(local) if x.ndim > 1 else local
+        if definition.centring:  # XLA would otherwise divide again for each row
+            reciprocal = lax.optimization_barrier(1 / frame.scale)
+            local = (local - frame.shift[..., None]) * reciprocal[..., None]
+            local = lax.optimization_barrier(local) if x.ndim > 1 else local
+        t, exposure, log_h = jax.vmap(one, -1, -1)(local)
+        parts = [part.reshape(-1, len(x)) for part in jax.tree.leaves(t)]
+        return cls(
+            parts if cls._is_short(parts) else lax.optimization_barrier(parts), exposure, log_h
+        )
+
+    @staticmethod
+    def _is_short(parts: list[Array]) -> bool:
+        return sum(map(len, parts)) <= _ENTRYWISE
+
+    def log_densities(
+        self, eta: Float[Array, "k statistics"], partition: Array, rise: Array
+    ) -> _ByMember:
+        if self._is_short(self.parts):
+            rows = [row for part in self.parts for row in part]
+            terms = [eta[:, j, None] * row for j, row in enumerate(rows)]
+        else:
+            pieces = jnp.split(
+                eta, np.cumsum([len(part) for part in self.parts[:-1]], dtype=int), 1
+            )
+            terms = [piece @ part for piece, part in zip(pieces, self.parts, strict=True)]
+        found = sum(terms, -partition[:, None])
+        found = found if self.exposure is None else found * self.exposure
+        return found + (rise[:, None] if self.log_h is None else self.log_h + rise[:, None])
+
+    def totals(self, weights: _ByMember) -> tuple[Float[Array, " k"], Float[Array, "k statistics"]]:
+        """Each member's mass, and its sum of T."""
+        weights = weights if self.exposure is None else weights * self.exposure
+        if self._is_short(self.parts):
+            # A reduction is several times slower with a product folded into it.
+            terms = lax.optimization_barrier([weights * row for part in self.parts for row in part])
+            sums = jnp.stack([term.sum(1) for term in terms], 1)
+        else:  # this way round, the larger factor needs no transposing
+            sums = jnp.concatenate([lax.optimization_barrier(p @ weights.T) for p in self.parts]).T
+        return weights.sum(1), sums
 
 
 def sums_in_frame(model: Model, frame: Frame, x: Array, weights: _ByMember) -> tuple[Array, Array]:
-    definition = model.family.definition.full
-    local = frame.local(x) if definition.centring else x
-    parts, weights = _statistics(definition, local), weights * _exposure(definition, local)
-    if model.statistic.size <= _ENTRYWISE:
-        sums = jnp.stack([(weights * row).sum(1) for part in parts for row in part], 1)
-    else:
-        sums = lax.optimization_barrier(weights @ jnp.concatenate(parts).T)
-    return weights.sum(1), sums
+    return Seen.of(model.family.definition.full, frame, x).totals(weights)
 
 
 class Members:
@@ -72,60 +108,41 @@ class Members:
 
     def __init__(self, model: Model, at: At, apart: bool) -> None:
         self.definition, self.frames, self.apart = model.family.definition.full, at.frames, apart
-        self.model, (self.eta, self.partition) = model, naturals(model, at)
-        self.entrywise = self.eta.shape[1] <= _ENTRYWISE
-        self.chunk = min(2048, max(256, 2 ** int(math.log2(_HELD / self.eta.shape[1]))))
+        self.eta, self.partition = lax.optimization_barrier(naturals(model, at))
+        self.stretch = jnp.log(at.frames.scale[0]).sum()
+        size = self.eta.shape[1]
+        self.entrywise = size <= _ENTRYWISE
+        self.chunk = (
+            2048 if self.entrywise else min(512, max(128, 2 ** int(math.log2(_HELD / size))))
+        )
 
-    def _in_frames(self, function: Callable[..., Any], *by_member: Array) -> Any:
-        """`function(frame, ...)`, which takes arrays that lead with an axis of members."""
+    def at(
+        self, x: Float[Array, "n *event"], log_weights: Float[Array, " k"] | None = None
+    ) -> tuple[_ByMember, Callable[[_ByMember], tuple[Array, Array]]]:
+        """The log-densities less `base(x)`, and a function from weights to the members' totals."""
+        rise = jnp.zeros_like(self.partition) if log_weights is None else log_weights
+        given = self.eta, self.partition, lax.optimization_barrier(rise - self.stretch)
         if not self.apart:
-            return function(jax.tree.map(lambda a: a[0], self.frames), *by_member)
+            seen = Seen.of(self.definition, jax.tree.map(lambda a: a[0], self.frames), x)
+            return seen.log_densities(*given), seen.totals
 
-        def one(given: Any) -> Any:
-            return jax.tree.map(lambda a: a[0], function(given[0], *(a[None] for a in given[1])))
+        def by_member(method: Any, *arguments: Array) -> Any:
+            def one(own: Any) -> Any:
+                found = method(Seen.of(self.definition, own[0], x), *(a[None] for a in own[1]))
+                return jax.tree.map(lambda a: a[0], found)
 
-        given = self.frames, by_member
-        return jax.vmap(one)(given) if self.entrywise else lax.map(one, given)
+            own = self.frames, arguments
+            return jax.vmap(one)(own) if self.entrywise else lax.map(one, own)
 
-    def log_densities(self, x: Float[Array, "n *event"]) -> _ByMember:
-        """Less `base(x)`."""
-
-        def of(frame: Frame, eta: Array, partition: Array) -> _ByMember:
-            local = frame.local(x) if self.definition.centring else x
-            parts = _statistics(self.definition, local)
-            if self.entrywise:
-                rows = [row for part in parts for row in part]
-                exponent = sum(eta[:, j, None] * row for j, row in enumerate(rows))
-            else:
-                exponent = eta @ jnp.concatenate(parts)
-            found = _exposure(self.definition, local) * (exponent - partition[:, None])
-            if self.definition.centring is None:
-                return found
-            return found + (jax.vmap(self.definition.log_h)(local) - jnp.log(frame.scale).sum())
-
-        return self._in_frames(of, self.eta, self.partition)
-
-    def totals(self, x: Float[Array, "n *event"], weights: _ByMember) -> tuple[Array, Array]:
-        """Each member's mass, and its sum of T."""
-        return self._in_frames(lambda frame, w: sums_in_frame(self.model, frame, x, w), weights)
+        return by_member(Seen.log_densities, *given), functools.partial(by_member, Seen.totals)
 
     def by_chunks(self, x: Float[Array, "n *event"]) -> _ByMember:
-        """`log_densities`, without holding the T of many rows."""
+        """The log-densities, without holding the T of many rows."""
         if self.entrywise or len(x) <= 2 * self.chunk:
-            return self.log_densities(x)
+            return self.at(x)[0]
         padded = jnp.concatenate([x, x[: -len(x) % self.chunk]])
-        found = lax.map(self.log_densities, padded.reshape(-1, self.chunk, *x.shape[1:]))
+        found = lax.map(lambda part: self.at(part)[0], padded.reshape(-1, self.chunk, *x.shape[1:]))
         return found.swapaxes(0, 1).reshape(len(self.eta), -1)[:, : len(x)]
-
-    def total_by_chunks(self, x: Float[Array, "n *event"], weights: _ByMember) -> Any:
-        if self.entrywise or len(x) <= 2 * self.chunk:
-            return self.totals(x, weights)
-
-        def part(start: Array, fresh: Array) -> Any:
-            shares = fresh * lax.dynamic_slice_in_dim(weights, start, self.chunk, 1)
-            return self.totals(lax.dynamic_slice_in_dim(x, start, self.chunk), shares)
-
-        return fold(part, len(x), self.chunk)
 
 
 def base(definition: Definition, x: Float[Array, "*event"]) -> Float[Array, ""]:
@@ -148,11 +165,15 @@ def with_members(model: Model, at: At, function: Callable[[Members], Any]) -> An
 
 def normalise(logs: _ByMember) -> tuple[_ByMember, Float[Array, " n"]]:
     """The softmax over the members, and the log of its denominator."""
-    top = lax.stop_gradient(largest(logs))
-    shares = jnp.exp(logs - top)
-    total = add_along(shares, 0)
-    return shares * (1 / total), top + jnp.log(total)
+    top = largest(logs)
+    shares = lax.optimization_barrier(jnp.exp(logs - top))
+    total = lax.optimization_barrier(add_along(shares, 0))
+    return shares * lax.optimization_barrier(1 / total), top + jnp.log(total)
 
 
 def largest(logs: Float[Array, "k ..."]) -> Float[Array, "..."]:
-    return functools.reduce(jnp.maximum, logs) if len(logs) <= 24 else logs.max(0)
+    """A shift, so it has no derivative. Without the barrier XLA finds it again for each member."""
+    logs = lax.stop_gradient(logs)
+    return lax.optimization_barrier(
+        functools.reduce(jnp.maximum, logs) if len(logs) <= 8 else logs.max(0)
+    )

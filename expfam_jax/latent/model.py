@@ -49,6 +49,10 @@ class Model:
         """The log-likelihood less the rows' `base`, and the expected totals."""
         raise NotImplementedError
 
+    def arranged(self, rows: Rows) -> Rows:
+        """The rows in a form that `expect` also takes, and would otherwise make at each step."""
+        return rows
+
     def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         """The flat point and the shifts at which restart `index` begins."""
         raise NotImplementedError
@@ -96,6 +100,11 @@ class Model:
 
     @property
     def simplices(self) -> int:
+        return 0
+
+    @property
+    def regroupings(self) -> int:
+        """The most rounds of restarts from the best run so far, by a method `regroup`."""
         return 0
 
     @property

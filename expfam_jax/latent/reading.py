@@ -123,8 +123,8 @@ def read_params(mode: Mode, model: Model, params: Any, role: str) -> Batched:
         named.structure.unflatten(jax.ShapeDtypeStruct(s, mode.dtype) for s in named.shapes)
     )
     if not hasattr(params, "keys") or set(params.keys()) != set(shapes):
-        found = list(params.keys()) if hasattr(params, "keys") else type(params).__name__
-        raise ValueError(f"{role} must be a dict with the keys {list(shapes)}, not {found}.")
+        keys = list(params.keys()) if hasattr(params, "keys") else type(params).__name__
+        raise ValueError(f"{role} must be a dict with the keys {list(shapes)}, not {keys}.")
 
     def one(name: str, like: Any, value: Any) -> Any:
         value = intake.floats(mode, value, f"{role}[{name!r}]")

@@ -23,10 +23,12 @@ Start = tuple[Float[Array, " size"], Float[Array, "k *event"]]  # a flat point, 
 
 
 class Rows(NamedTuple):
+    """All but x may be None, which for a weight means that all rows count alike."""
+
     x: Float[Any, "n *event"]
-    weight: Float[Any, " n"] | None = None  # 0 for a row that is out, whose x is then a stand-in
-    first: Float[Any, " n"] | None = None  # 1 where a sequence begins
-    repeats: Float[Any, " n"] | None = None  # the weight of the row's sequence
+    weight: Float[Any, " n"] = None  # 0 for a row that is out, whose x is then a stand-in
+    first: Float[Any, " n"] = None  # 1 where a sequence begins
+    repeats: Float[Any, " n"] = None  # the weight of the row's sequence
 
     def weigh(self, terms: Float[Array, "... n"]) -> Float[Array, "... n"]:
         return terms if self.weight is None else terms * self.weight

@@ -39,7 +39,7 @@ def _draw(n: int, model: Model, at: At, keys: PRNGKeyArray) -> Any:
 def _intervals(ranges: Any, ndim: int, params: Params, errors: Params, z: Array) -> Params:
     function = functools.partial(uncertainty.intervals_by_kind, dict(ranges), z=z)
     for _ in range(ndim):
-        function = jax.vmap(function)  # type: ignore[assignment]
+        function = jax.vmap(function)
     return function(params, errors)
 
 
@@ -130,7 +130,7 @@ class EMResult(NamedResult):
 
     @property
     def complete_information(self) -> Float[Array, "*batch d d"]:
-        """About each member's flattened η or θ, then each probability's log odds against the last."""
+        """About each member's η or θ, then each probability's log odds against the last."""
         return self._information.complete
 
     @property

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
@@ -98,6 +97,30 @@ class Search(NamedTuple):
             if not left:
                 return runs
 
+    def race(self) -> tuple[Run, Any]:
+        """All the restarts to their end, and the E-steps of any runs that were left behind."""
+        runs, spent = self.advance(self.begin()), 0
+        plain = self.table.mode.traced or self.watch or self.tol == 0 or self.plan.restarts == 1
+        for round_ in range(0 if plain else self.model.regroupings):
+            leader, lost = self.narrow(1, False, runs)
+            runs = self._map(
+                kernels.regroup, self.plan.restarts, leader, self.seed + np.uint32(1 + round_)
+            )
+            runs, spent = self.advance(runs), spent + lost
+            with np.errstate(invalid="ignore"):
+                gained = (
+                    np.asarray(runs.value - runs.discount).max(1)
+                    > np.asarray(leader.value - leader.discount)[:, 0] + 1
+                )
+            if not gained.any():
+                break
+        return runs, spent
+
+    def narrow(self, width: int, afresh: bool, runs: Run) -> tuple[Run, Any]:
+        return jax.tree.map(
+            self.table.mode.xp.asarray, kernels.narrow(self.plan, width, afresh, runs)
+        )
+
     def finish(self, runs: Run, spent: Any = 0) -> Solution:
         found = self._map(kernels.finish, 1, runs, static=(self.init is None,))
         return found._replace(n_iter=found.n_iter + spent)
@@ -127,19 +150,15 @@ def run(search: Search) -> Solution:
     pilot = search.pilot()
     crowded = table.lanes * table.sizes.sum() > 2**16 and plan.restarts > _FINALISTS
     if plan.restarts == 1 or search.watch or search.tol == 0 or not (pilot or crowded):
-        return search.finish(search.advance(search.begin()))
-    if pilot:
-        runs, spent = kernels.narrow(plan, 1, True, pilot.advance(pilot.begin()))
-    else:
-        runs, spent = kernels.narrow(
-            plan, _FINALISTS, False, search.advance(search.begin(), _HEATS)
-        )
-    runs, spent = jax.tree.map(np.asarray if table.mode.on_host else jnp.asarray, (runs, spent))
+        return search.finish(*search.race())
+    runs, earlier = pilot.race() if pilot else (search.advance(search.begin(), _HEATS), 0)
+    runs, spent = search.narrow(1 if pilot else _FINALISTS, pilot is not None, runs)
+    spent = spent + earlier
     found = search.finish(search.advance(runs), spent)
     if table.mode.traced:
         return found
     [lost] = np.nonzero(
-        np.isnan(found.log_likelihood) & (np.asarray(found.status) != Status.BAD_DATA)
+        np.isnan(np.asarray(found.log_likelihood)) & (np.asarray(found.status) != Status.BAD_DATA)
     )
     if not len(lost):
         return found

@@ -1,7 +1,5 @@
 """Where the runs of one fit begin: at given parameters, or at a clustering of the rows."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +10,9 @@ from expfam_jax.core.centring import Frame, Params, frame_of
 from expfam_jax.core.definition import ravel
 from expfam_jax.latent import members
 from expfam_jax.latent.maximisation import bounded, floors, imagined, maximise, off_the_edge
-from expfam_jax.latent.records import At, Model, Rows, Setting, Totals
+from expfam_jax.latent.records import At, Model, Rows, Setting, Start, Totals
+
+_Shares = Float[Array, "k n"]
 
 _LLOYD = 6  # steps of k-means
 _MOST_ROWS = 4096
@@ -55,7 +55,9 @@ def from_params(model: Model, setting: Setting, params: Params) -> tuple[Array, 
     return setting.flat(points, logs), frames.shift
 
 
-def from_totals(model: Model, setting: Setting, totals: Totals, frames: Frame | None = None) -> Any:
+def from_totals(
+    model: Model, setting: Setting, totals: Totals, frames: Frame | None = None
+) -> Start:
     """The start that an M-step gives, from totals in these frames or the shared one."""
     own, dtype = frames is not None, totals.mass.dtype
     frames = shared_frames(model, setting) if frames is None else frames
@@ -135,15 +137,44 @@ def _cluster(
     return assign(lax.fori_loop(0, _LLOYD, improve, centres))
 
 
-def from_clusters(
+def clustered(
     model: Model, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array
-) -> Any:
-    """Each member's totals and share of the rows, and the frames if the members have their own."""
-    rows, frames = thinned(rows), None
+) -> _Shares:
     shares = _cluster(model.k, _features(model, setting, rows), rows.weight, key, index)
     # One row's worth of the whole sample keeps a small cluster from starting as a spike. But it
     # blurs clusters that are very far apart, so some restarts go without.
-    shares += rows.weight / jnp.maximum((rows.weight > 0).sum(), 1) * (index % 8 != 4)
+    return shares + rows.weight / jnp.maximum((rows.weight > 0).sum(), 1) * (index % 8 != 4)
+
+
+def regrouped(
+    model: Model, setting: Setting, rows: Rows, shares: _Shares, key: PRNGKeyArray, index: Array
+) -> _Shares:
+    """A fit's shares, with two members merged and a third split along its longest axis.
+
+    With many members, EM often ends with two in one cluster and one across two.
+    """
+    z, mass, eye = _features(model, setting, rows), shares.sum(1), jnp.eye(model.k, dtype=bool)
+    first, second, third = random.split(key, 3)
+    lengths = jnp.sqrt((shares**2).sum(1))
+    overlap = jnp.where(eye, 0, shares @ shares.T / jnp.outer(lengths, lengths))
+    odds = jnp.where(index % 2 == 0, overlap.max(1), 1 / mass)
+    freed = random.categorical(first, 3 * jnp.log(jnp.nan_to_num(odds)))
+    shares = shares.at[overlap[freed].argmax()].add(shares[freed])
+    split = random.categorical(second, jnp.where(eye[freed], -jnp.inf, 3 * jnp.log(mass)))
+    own = shares[split]
+    z -= (z @ own / own.sum())[:, None]
+    axis = random.normal(third, (len(z),), z.dtype)
+    for _ in range(4):
+        axis = z @ (own * (axis @ z)) / own.sum()
+    side = jax.nn.sigmoid(3 * (axis @ z) * lax.rsqrt((axis @ z) ** 2 @ own / own.sum()))
+    return shares.at[freed].set(own * side).at[split].set(own * (1 - side))
+
+
+def from_shares(
+    model: Model, setting: Setting, rows: Rows, shares: _Shares, counts: Array
+) -> Start:
+    """`shares` are each member's part of each row's weight, and `counts` give the probabilities."""
+    frames = None
     if members.can_move(model):
         places = jnp.tensordot(
             shares / shares.sum(1, keepdims=True), setting.frame.local(rows.x), 1
@@ -155,4 +186,4 @@ def from_clusters(
         mass, sums = (a[:, 0] for a in found)
     else:
         mass, sums = members.sums_in_frame(model, setting.frame, rows.x, shares)
-    return mass, sums, shares.sum(1) / shares.sum(), frames
+    return from_totals(model, setting, Totals(mass, sums, counts), frames)

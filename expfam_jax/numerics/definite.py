@@ -6,6 +6,7 @@ across the batch. Only the upper triangle is read, and all is NaN unless the mat
 """
 
 import math
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -31,6 +32,13 @@ def pack(matrix: Float[Array, "k k"]) -> Float[Array, " packed"]:
     if len(matrix) > _UNROLLED:
         return matrix[np.triu_indices(len(matrix))]
     return jnp.stack([matrix[place] for place in _upper(len(matrix))])
+
+
+def packed_outer(x: Float[Array, " k"]) -> Float[Array, " packed"]:
+    """The upper triangle of xxᵀ."""
+    if len(x) > _UNROLLED:
+        return operator.mul(*(x[index] for index in np.triu_indices(len(x))))
+    return jnp.stack([x[i] * x[j] for i, j in _upper(len(x))])
 
 
 def unpack(packed: Float[Array, " packed"]) -> Float[Array, "k k"]:

@@ -28,7 +28,7 @@ def _unique_rows(rows: _Vectors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 def _distinct(vectors: _Vectors) -> tuple[_Vectors, Int[np.ndarray, " m"]]:
-    """One unit vector for each direction, and the one that each is. Entries under 1 are rounding."""
+    """A unit vector for each direction, and which each is. Entries under 1 are rounding."""
     vectors = np.where(np.abs(vectors) > 1, vectors, 0)
     units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1)
     _, first, which = _unique_rows(units)
@@ -63,8 +63,8 @@ def _of_one(
     # Classes that move alike are taken as one.
     span = np.concatenate([np.zeros_like(span[:1]), span])
     moves = (x @ span).reshape(len(span), -1)
-    _, first, alike = _unique_rows(moves / max(np.abs(moves).max(initial=0), 1))
-    span, logits, (row, loser) = span[first], x @ span[first], np.nonzero(lost[:, first])
+    _, unlike, alike = _unique_rows(moves / max(np.abs(moves).max(initial=0), 1))
+    span, logits, (row, loser) = span[unlike], x @ span[unlike], np.nonzero(lost[:, unlike])
     escaped = logits[alike[lost.argmin(1)][row], row] - logits[loser, row]
     logits, pairs = new @ span, list(itertools.combinations(range(len(span)), 2))
     signs = [_signs(escaped, logits[second] - logits[first]) for first, second in pairs]
@@ -89,7 +89,7 @@ def at_new_rows(
     )
     found = np.zeros((new.lanes, new.sizes.sum(), limit.shape[-1]), np.int8)
     held = s.kept & ~s.free & np.isfinite(s.point)
-    for entry in np.flatnonzero(held.any(1)[owner]):
+    for entry in np.flatnonzero(held.any(1)[owner]).tolist():
         fit, (lane, rows) = owner[entry], new.rows_at(entry)
         span = s.root[fit][:, held[fit]].reshape(-1, x.shape[-1], held[fit].sum())
         old_lane, old_rows = fitted.rows_at(fit)

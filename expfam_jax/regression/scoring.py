@@ -204,7 +204,7 @@ def with_firth(
 
     So there is a second search, from near the unpenalised fit, where such a row is certain.
     """
-    loose = options | {"max_iter": _FIRTH_TRIALS, "hasty": False}
+    loose: Any = options | {"max_iter": _FIRTH_TRIALS, "hasty": False}
     bare = minimize(plan, fit, start, free, active, tolerance, firth=None, **loose)
 
     def search(start: Points) -> tuple[Run, PerFit]:

@@ -9,6 +9,7 @@ from scipy import special, stats
 
 import expfam_jax as ef
 from expfam_jax.latent import chains
+from expfam_jax.latent.records import Rows
 from tests.checks import assert_close
 from tests.latent.truth import assert_is_the_maximum
 
@@ -50,15 +51,16 @@ def test_the_recursions(rng, lanes, in_logs):
 
     @jax.jit
     def run(given, logs, first):
-        laid = [
-            chains.into_lanes(*pair)
-            for pair in ((logs, lanes, 0), (first, lanes, True), (first | True, lanes, False))
-        ]
-        found = chains.smooth(given, laid[0].mT, *laid[1:], in_logs)
+        rows = jax.tree.map(
+            lambda a, fill: chains.into_lanes(a, lanes, fill),
+            Rows(logs, None, first, first | True),
+            Rows(0, None, True, False),
+        )
+        found = chains.smooth(given, rows, lambda step: step.x.T, None, in_logs)
         return (
             found.logs.sum(),
             chains.out_of_lanes(found.states, 11),
-            found.moves,
+            found.counts[1:],
             chains.viterbi(given, logs, first),
         )
 

@@ -160,3 +160,12 @@ def test_bic_chooses_k(rng):
     choice = L.choose_k(F.normal(), two_normals(rng), ks=[1, 2])
     assert choice.k == 2
     assert choice.bic[1] == choice.best.bic < choice.bic[0]
+
+
+def test_many_members_find_their_clusters(rng):
+    """Narrow and wide members alternate, which k-means cannot see."""
+    mean, deviation = np.cumsum(np.tile([2.5, 2.5, 9], 3)), np.tile([0.2, 0.2, 2], 3)
+    x = rng.normal(mean, deviation, (100, 9)).ravel()
+    model = L.mixture(F.normal(), 9)
+    truth = {"weights": np.full(9, 1 / 9), "mean": mean, "variance": deviation**2}
+    assert ef.em(model, x).log_likelihood > model.log_likelihood(truth, x)

@@ -1,0 +1,1 @@
+from tests.families.conftest import _compile_quickly  # noqa: F401
