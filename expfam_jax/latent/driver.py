@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from expfam_jax.core import inversion
 from expfam_jax.core.blocks import add, each
 from expfam_jax.core.centring import Frame, frame_of
 from expfam_jax.core.definition import ravel
@@ -145,68 +146,87 @@ def _reframed(model: Model, at: At, top: Maximum) -> tuple[Array, Array]:
     return jax.vmap(one)(at.members, top.means, at.frames)
 
 
+def _accepts(run: Run, new: Slope, value: _Number, slack: _Number) -> Bool[Array, ""]:
+    """Where rounding hides the change in the likelihood, the slopes at both ends still show it."""
+    rises = dot(new.gradient + run.here.gradient, new.point - run.here.point) >= 0
+    return (run.length == 0) | (value > run.value + slack) | (value >= run.value - slack) & rises
+
+
+def _unsettled(
+    model: Model, setting: Setting, here: Slope, bare: Array, mass: Array
+) -> tuple[Array, Array, Bool[Array, ""]]:
+    """What has too few rows to show in any length, and so is looked at by itself.
+
+    These are the coordinates near an edge; those of them that the rows still move, by the `bare`
+    gradient; and whether anything such is moving, as a member may that has yet to find rows.
+    """
+    edge = near_an_edge(model, setting)
+    edge &= jnp.abs(here.gradient) < _NEGLIGIBLE * jnp.abs(here.step)
+    noticeable = 1e-3 if mass.dtype.itemsize == 8 else 0.2
+    drifting = edge & (bare * here.step > 0) & (jnp.abs(here.step) > noticeable)
+    gains = (here.gradient * here.step)[: model.k * model.layout.size].reshape(model.k, -1).sum(1)
+    wandering = ((mass < 1) & (gains > _NEGLIGIBLE * mass)).any() & (model.k > 1)
+    return edge, drifting, drifting.any() | wandering
+
+
+def _arrival(
+    residual: _Number, rounding: _Number, gap: _Number, idle: Array, tol: _Number
+) -> tuple[Bool[Array, ""], Int[Array, ""]]:
+    """Whether a run can get no nearer the maximum than it needs to, and its status if so.
+
+    EM's step is 1 − rate of the distance that is left, and may hide a rate slower than any seen.
+    """
+    double = residual.dtype.itemsize == 8
+    wanted = jnp.where(tol > 0, tol, default_tol(residual.dtype))
+    distance = residual * lax.rsqrt(jnp.clip(gap, 1e-8, 1e-4 if double else 1e-2))
+    # The bound on the rounding is loose, so only a long wait can show a large residual to be such.
+    stalled = (residual <= rounding) & (idle >= jnp.where(residual <= wanted, 1, 25) * _PATIENCE)
+    rough = residual > jnp.maximum(wanted, inversion.default_tol(residual.dtype))
+    return (distance <= wanted) | stalled, jnp.where(rough, Status.IMPRECISE, Status.CONVERGED)
+
+
 def _step(
     accelerate: bool, model: Model, setting: Setting, rows: Rows, limits: Limits, run: Run
 ) -> Run:
+    """Evaluate the trial point, keep it unless the likelihood fell, and choose the next."""
     at, info = setting.at(run.trial, run.shifts), jnp.finfo(run.trial.dtype)
     double, plain, first = info.bits == 64, run.length == 0, jnp.isinf(run.value)
     log_likelihood, value, totals = expect(model, setting, rows, at)
     eased = off_the_edge(model, setting, totals)
     top, point = maximise(model, at, eased), setting.flat(at.members, at.logs)
-    slope = gradient(model, setting, point, run.shifts, eased)
+    slope, bare = (gradient(model, setting, point, run.shifts, t) for t in (eased, totals))
     new = Slope(point, slope, setting.flat(top.members, top.logs) - point)
-    size = jnp.nan_to_num(top.sizes, nan=jnp.inf).max()
 
-    # Where rounding hides the change in the likelihood, the slopes at the two ends still show it.
+    size = jnp.nan_to_num(top.sizes, nan=jnp.inf).max()
     slack = 16 * info.eps * (jnp.abs(value) + totals.mass @ (1 + top.sizes))
-    rises = dot(new.gradient + run.here.gradient, new.point - run.here.point) >= 0
-    sound = jnp.isfinite(value) & (top.status == 0)
-    accept = sound & (plain | (value >= run.value - slack) & ((value > run.value + slack) | rises))
+    sound = jnp.isfinite(value) & (top.status == Status.CONVERGED)
+    accept = sound & _accepts(run, new, value, slack)
     here = select(accept, new, run.here)
     memory = select(sound & ~first, run.memory.after(run.here, new), run.memory)
-    reach = jnp.where(
-        accept, jnp.maximum(memory.reach, 4 * run.length), jnp.maximum(run.length / 4, 1)
-    )
-    memory = memory._replace(reach=reach)
+    longer, shorter = jnp.maximum(memory.reach, 4 * run.length), jnp.maximum(run.length / 4, 1)
+    memory = memory._replace(reach=jnp.where(accept, longer, shorter))
 
-    # A coordinate near its edge has no weight in any length, so its own trend is looked at.
-    edge = near_an_edge(model, setting) & (
-        jnp.abs(here.gradient) < _NEGLIGIBLE * jnp.abs(here.step)
-    )
-    trend = gradient(model, setting, point, run.shifts, totals) * here.step > 0
-    drifting = edge & trend & (jnp.abs(here.step) > (1e-3 if double else 0.2))
-    # Nor has a member with all but no rows, which may yet find some.
-    gains = (here.gradient * here.step)[: at.members.size].reshape(at.members.shape).sum(1)
-    wandering = ((totals.mass < 1) & (gains > 1e-4 * totals.mass)).any() & (model.k > 1)
-    # EM's step is 1 − rate of the distance that is left, and may hide a rate slower than any seen.
     residual = jnp.sqrt(jnp.abs(dot(here.gradient, here.step)))
-    distance = residual * lax.rsqrt(jnp.clip(memory.gap, 1e-8, 1e-4 if double else 1e-2))
     idle = jnp.where(accept & (residual < 0.9 * run.least), 0, run.idle + 1)
     least = jnp.minimum(run.least, residual)
     rounding = 16 * info.eps * (1 + size) * jnp.sqrt(len(point) * totals.mass.sum())
-    wanted = jnp.where(limits.tol > 0, limits.tol, default_tol(point.dtype))
-    # That bound is loose, so only a long wait can show a large residual to be rounding.
-    stalled = (residual <= rounding) & (idle >= jnp.where(residual <= wanted, 1, 25) * _PATIENCE)
-    arrived = (
-        accept
-        & ((distance <= wanted) & ~first | stalled | (residual == 0))
-        & ~(drifting.any() | wandering)
-    )
-    rough = stalled & (residual > jnp.maximum(wanted, 1e-3 if double else 0.05))
-
+    edge, drifting, moving = _unsettled(model, setting, here, bare, totals.mass)
+    arrived, ending = _arrival(residual, rounding, memory.gap, idle, limits.tol)
     n_iter = jnp.minimum(run.n_iter + 1, limits.max_iter)
     closing = run.n_iter >= limits.max_iter  # this pass only scored the last M-step
-    status = jnp.where(closing, Status.MAX_ITER, RUNNING)
-    status = jnp.where(
-        arrived & (closing | (limits.tol > 0)), jnp.where(rough, Status.IMPRECISE, 0), status
+    status = jnp.select(
+        [plain & ~sound, accept & arrived & ~moving & (closing | (limits.tol > 0)), closing],
+        [jnp.where(jnp.isfinite(value), top.status, Status.MAX_ITER), ending, Status.MAX_ITER],
+        RUNNING,
     )
-    status = jnp.where(
-        plain & ~sound, jnp.where(jnp.isfinite(value), top.status, Status.MAX_ITER), status
-    )
+
     extra, length = jnp.zeros_like(point), jnp.zeros_like(value)
     if accelerate:
         bold = accept & ~first & (n_iter < limits.max_iter)
         extra, length = extrapolate(memory, here)
+        # The likelihood would not notice a member with no rows being thrown far off.
+        light = (totals.mass < 1).repeat(model.layout.size) & (model.k > 1)
+        extra = jnp.where(jnp.pad(light, (0, at.logs.size)), 0, extra)
         extra = jnp.where(edge, 2 * drifting * jnp.sign(here.step), extra)
         extra = jnp.where(near_an_edge(model, setting), jnp.clip(extra, -2, 2), extra)
         extra, length = jnp.where(bold, extra, 0), jnp.where(bold, jnp.maximum(length, 1e-3), 0)

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, PyTree
 
-from expfam_jax.core.blocks import fold
+from expfam_jax.core.blocks import add, fold
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.prior import Prior
 
@@ -33,16 +33,17 @@ class Rows(NamedTuple):
     def weigh(self, terms: Float[Array, "... n"]) -> Float[Array, "... n"]:
         return terms if self.weight is None else terms * self.weight
 
-    def total(self, function: Callable[["Rows"], PyTree], chunk: int) -> PyTree:
+    def total(self, function: Callable[["Rows"], PyTree], chunk: int, join: Any = add) -> PyTree:
         """The sum of `function` over chunks of rows. It must ignore those of weight 0."""
         if len(self.x) <= 2 * chunk:
             return function(self)
 
         def part(start: Array, fresh: Array) -> PyTree:
             rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk), self)
-            return function(rows._replace(weight=rows.weigh(fresh.astype(self.x.dtype))))
+            weight = 1 if rows.weight is None else rows.weight
+            return function(rows._replace(weight=jnp.where(fresh, weight, 0).astype(self.x.dtype)))
 
-        return fold(part, len(self.x), chunk)
+        return fold(part, len(self.x), chunk, join=join)
 
 
 class At(NamedTuple):

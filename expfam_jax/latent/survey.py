@@ -4,10 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool
 
-from expfam_jax.core.blocks import each, fold
+from expfam_jax.core.blocks import each
 from expfam_jax.core.centring import frame_of
 from expfam_jax.core.prior import Prior
 from expfam_jax.latent.maximisation import interior
@@ -51,13 +50,13 @@ def of_one(
     omit: bool, model: Model, rows: Rows, present: Any, prior: Prior | None, allowed: Array
 ) -> Setting:
     rows = weights_of(omit, model, rows, present)
-    weights = jnp.ones(len(rows.x), rows.x.dtype) if rows.weight is None else rows.weight
-    typical = rows.x[(weights != 0).argmax()]
+    typical = rows.x[0 if rows.weight is None else (rows.weight != 0).argmax()]
     origin = jnp.nan_to_num(model.places(typical)[0], posinf=0, neginf=0)
 
-    def of(x: Array, weight: Array) -> tuple[Any, Any]:
+    def of(rows: Rows) -> tuple[Any, Any]:
+        weight = rows.weigh(jnp.ones(len(rows.x), rows.x.dtype))
         kept = weight != 0
-        x = jnp.where(by_row(kept, x), x, typical)
+        x = jnp.where(by_row(kept, rows.x), rows.x, typical)
         places = jax.vmap(model.places)(x).reshape(-1, *model.event)
         known = jnp.isfinite(places)
         shares = by_row(weight.repeat(len(places) // len(x)), places) * known
@@ -67,19 +66,10 @@ def of_one(
         sums = weight.sum(), bad.sum(), base, shares.sum(0), (shares * offsets).sum(0)
         return sums, ((-offsets).max(0), offsets.max(0))
 
-    def part(start: Array, fresh: Array) -> tuple[Any, Any]:
-        x, weight = (lax.dynamic_slice_in_dim(a, start, _CHUNK) for a in (rows.x, weights))
-        return of(x, jnp.where(fresh, weight, 0))
-
     def join(a: Any, b: Any) -> Any:
         return jax.tree.map(jnp.add, a[0], b[0]), jax.tree.map(jnp.maximum, a[1], b[1])
 
-    found = (
-        of(rows.x, weights)
-        if len(weights) <= _CHUNK
-        else fold(part, len(weights), _CHUNK, join=join)
-    )
-    (n, bad, base, mass, moment), (below, above) = found
+    (n, bad, base, mass, moment), (below, above) = rows.total(of, _CHUNK, join)
     centre = origin + moment / jnp.where(mass > 0, mass, 1)
     frame = frame_of(model.centring, centre, origin - below, origin + above)
     valid = (bad == 0) & (n > 0) & jnp.isfinite(n + base)

@@ -54,9 +54,7 @@ def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool)
     causes = [(role, _OMIT, anywhere(np.isnan(values))) for role, values in numbers.items()]
     kept = ~(plan.omit & np.any([flags for *_, flags in causes], axis=0))
     for role, values in factors.items():
-        kept &= (values != 0) | (role == "trials") & (
-            np.abs(data.y) > 0 if role == "trials" else False
-        )
+        kept &= (values != 0) | (np.abs(data.y) > 0) if role == "trials" else values != 0
     causes += [(role, "which is infinite", anywhere(np.isinf(a))) for role, a in numbers.items()]
     causes += [
         (role, "but it must not be negative", values < 0) for role, values in factors.items()
@@ -65,9 +63,7 @@ def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool)
     causes.append(("y", _outside(family, data.trials is not None), ~possible))
     bad = np.flatnonzero(kept & np.any([flags for *_, flags in causes], axis=0))
     if not len(bad):
-        if kept.any() and np.isinf(
-            np.sum(factors.get("weights", 0), where=kept) if "weights" in factors else 0
-        ):
+        if kept.any():
             return f"The sum of the weights overflows {mode.dtype}. Rescale them."
         return "There are no rows to fit" + (
             ": all are missing or have no weight." if rows else "."

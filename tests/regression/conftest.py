@@ -1,1 +1,1 @@
-from tests.families.conftest import _compile_quickly  # noqa: F401
+from tests.compiling import _compile_quickly, _release_compiled_code  # noqa: F401
