@@ -22,7 +22,7 @@ _Pair = Float[Array, "2"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Censored(Conditional):
-    takes_intervals = True
+    takes_intervals = own_frames = True
     flat = Status.NO_MLE
 
     def __repr__(self) -> str:
@@ -56,8 +56,11 @@ class Censored(Conditional):
         return (low < high) | (low == high) & exact
 
     def places(self, x: _Pair) -> _Pair:
+        """An end far beyond the other stands for infinity, and says nothing of the scale."""
         x = self._within_support(x)
-        return jnp.where(jax.vmap(self.family.definition.contains)(x), x, jnp.nan)
+        known = jax.vmap(self.family.definition.contains)(x)
+        sizes = jnp.where(known, jnp.abs(x), jnp.inf)
+        return jnp.where(known & ~((sizes > 30 * sizes[::-1]) & (sizes[::-1] > 0)), x, jnp.nan)
 
     def log_prob(self, eta: PyTree, frame: Frame, x: _Pair) -> Float[Array, ""]:
         definition, support = self.family.definition.full, self.family.support

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -65,7 +66,7 @@ class Mixture(Model):
 
     @property
     def regroupings(self) -> int:
-        return self.k // 2 if self.k > 3 and not self.has_sequences else 0
+        return self.k // 2 if self.k > 2 and not self.has_sequences else 0
 
     def regroup(
         self, setting: Setting, rows: Rows, at: At, key: PRNGKeyArray, index: Array
@@ -90,13 +91,23 @@ class Mixture(Model):
         return self._joint(at, rows)[0].T
 
     def predictions(self, at: At, rows: Rows) -> Array:
-        return self._joint(at, rows)[0].argmax(0)
+        shares = self._joint(at, rows)[0]
+        return jnp.where(jnp.isnan(shares[0]), -1, shares.argmax(0))
 
     def draw(self, at: At, key: PRNGKeyArray, n: int) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
         return self._draw_from(
             at, second, jax.random.choice(first, self.k, (n,), p=jnp.exp(at.logs[0]))
         )
+
+    def check_init(self, params: Params, ndim: int) -> None:
+        named = [a for name, a in params.items() if name not in self.probabilities]
+        same: Any = ~np.eye(self.k, dtype=bool)
+        for a in map(np.asarray, jax.tree.leaves(named)):
+            a = a.reshape(*a.shape[: ndim + 1], -1)
+            same = same & (a[..., None, :] == a[..., None, :, :]).all(-1)
+        if same.any() and not self.has_sequences:
+            raise ValueError("init has two members that are the same, which EM can never part.")
 
     def shapes(self, named: Params) -> Params:
         if clash := set(named) & set(self.probabilities):

@@ -193,7 +193,7 @@ def _step(
     double, plain, first = info.bits == 64, run.length == 0, jnp.isinf(run.value)
     log_likelihood, value, totals = expect(model, setting, rows, at)
     eased = off_the_edge(model, setting, totals)
-    top, point = maximise(model, at, eased), setting.flat(at.members, at.logs)
+    top, point = maximise(model, setting, at, eased), setting.flat(at.members, at.logs)
     slope, bare = (gradient(model, setting, point, run.shifts, t) for t in (eased, totals))
     new = Slope(point, slope, setting.flat(top.members, top.logs) - point)
 

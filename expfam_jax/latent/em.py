@@ -63,14 +63,25 @@ def _explain(model: Model, given: reading.Given, omit: bool, dtype: np.dtype) ->
     return f"In row {bad[0]}, x is {x[bad[0]]}, {cause}.{also_bad(bad)}"
 
 
-def _judge_flatness(found: Solution, rate: Any, status: Status, xp: Any) -> Solution:
-    """EM also comes to rest where the likelihood is flat, or at a saddle."""
-    slack = np.finfo(rate.dtype).eps ** 0.45
-    converged = found.status == Status.CONVERGED
-    flat, saddle = converged & (abs(rate - 1) <= slack), converged & (rate > 1 + slack)
-    silent = kernels.silence(found, ~flat)._replace(log_likelihood=found.log_likelihood)
-    ending = xp.where(flat, status, xp.where(saddle, Status.MAX_ITER, found.status))
-    return jax.tree.map(xp.asarray, silent._replace(status=ending.astype(np.int32)))
+def _judge_flatness(found: Solution, rate: Any, n: Any, status: Status, xp: Any) -> Solution:
+    """EM also comes to rest where the likelihood is flat, at a saddle, and on a slope too gentle
+    for the floats. n (1 − rate) is how many complete rows the least information is worth.
+    """
+    least, rounding = (1e-4, 1e-12) if rate.dtype.itemsize == 8 else (0.02, 2e-4)
+    converged, gap = found.status == Status.CONVERGED, 1 - rate
+    flat = converged & (abs(gap) * n <= least)
+    blurred = converged & ~flat & (abs(gap) <= rounding)
+    saddle = converged & ~flat & (gap < -rounding)
+    silent = kernels.silence(found, ~(flat | blurred))
+    ending = xp.select(
+        [flat, blurred, saddle],
+        [int(s) for s in (status, Status.IMPRECISE, Status.MAX_ITER)],
+        found.status,
+    )
+    value = xp.where(blurred, np.nan, found.log_likelihood)
+    return jax.tree.map(
+        xp.asarray, silent._replace(status=ending.astype(np.int32), log_likelihood=value)
+    )
 
 
 def em(
@@ -147,6 +158,13 @@ def em(
         ):
             raise ValueError(f"The per-fit arguments do not fit the groups or columns: {batch}.")
         batch, ndim, arrangement = wide, len(wide), Arrangement(runs, given.length, labels)
+        if named is not None and not mode.traced:
+            model.check_init(named.with_axes(ndim), ndim)
+        if given.length == 1 and model.k > 1 and math.prod(batch) > 1 and prior is None:
+            raise ValueError(
+                f"x is read as {math.prod(batch):,} samples of one row each. Under a family of "
+                "numbers the rows are on the last axis, so pass a column as x[:, 0]."
+            )
         allowed = reading.allowed(mode, model, named, ndim)
         if model.has_sequences and named is not None and (mode.traced or not allowed.all()):
             model = dataclasses.replace(model, has_zeros=True)
@@ -194,7 +212,7 @@ def em(
         if model.flat is not None:
             kernel = evaluation.kernel(information.information, (plan.omit,), model)
             rate = fixed.map(kernel, (task.model, setting, found.at, found.params))[0].rate
-            found = _judge_flatness(found, rate, model.flat, mode.xp)
+            found = _judge_flatness(found, rate, setting.n, model.flat, mode.xp)
         if mode.traced:
             kernel = evaluation.kernel(kernels.attach, (plan,), model)
             found = table.map(kernel, (flat_model, flat_prior, setting, found))[0]

@@ -123,12 +123,17 @@ def _solve(model: Model, means: PyTree, frames: Frame, mass: Array) -> tuple[Arr
     return jax.vmap(ravel)(found.local), jax.vmap(ravel)(found.free), usable
 
 
-def maximise(model: Model, at: At, totals: Totals) -> Maximum:
+def maximise(model: Model, setting: Setting, at: At, totals: Totals) -> Maximum:
     """A member or a row of probabilities that has no data stays as it is."""
     info, (mass, sums, counts) = jnp.finfo(totals.mass.dtype), totals
     present = mass > info.tiny**0.5
     means = sums / jnp.where(present, mass, 1)[:, None]
     point, free, usable = _solve(model, jax.vmap(model.statistic.unravel)(means), at.frames, mass)
+    if info.bits == 32 and model.family.definition.closed_form and bounded(model).any():
+        # The rounding of a sum can carry a mean past its floor and over the edge.
+        inner = means + 1e-4 * bounded(model) * (setting.interior - means)
+        again = _solve(model, jax.vmap(model.statistic.unravel)(inner), at.frames, mass)[0]
+        point = jnp.where(jnp.isfinite(point), point, again)
     point = jnp.where(present[:, None], point, at.members)
     eta, partition = members.naturals(model, at._replace(members=point))
     sizes = add_along(jnp.abs(eta * means), 1)
@@ -139,7 +144,9 @@ def maximise(model: Model, at: At, totals: Totals) -> Maximum:
         (mass < _FEW) | (info.bits == 64 or model.family.definition.closed_form is not None)
     )
     status = jnp.where(
-        collapsed.any(), Status.DEGENERATE, jnp.where(sound.all(), 0, Status.IMPRECISE)
+        collapsed.any() & ~bounded(model).all(),
+        Status.DEGENERATE,
+        jnp.where(sound.all(), 0, Status.IMPRECISE),
     )
     total = counts.sum(1, keepdims=True)
     logs = jnp.where(total > info.tiny**0.5, jnp.log(counts / total), at.logs)

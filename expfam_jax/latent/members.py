@@ -103,6 +103,11 @@ def sums_in_frame(model: Model, frame: Frame, x: Array, weights: _ByMember) -> t
     return Seen.of(model.family.definition.full, frame, x).totals(weights)
 
 
+def _is_exact(definition: Definition, x: Array) -> bool:
+    """In float32, ⟨η, T⟩ − A cancels for counts in the thousands, so their own form is used."""
+    return x.dtype.itemsize == 4 and definition.log_density is not None and not definition.row_work
+
+
 class Members:
     """With `apart`, each member has its own frame; without, they share the first one's."""
 
@@ -110,7 +115,7 @@ class Members:
         self.definition, self.frames, self.apart = model.family.definition.full, at.frames, apart
         self.eta, self.partition = lax.optimization_barrier(naturals(model, at))
         self.stretch = jnp.log(at.frames.scale[0]).sum()
-        size = self.eta.shape[1]
+        self.statistic, size = model.statistic, self.eta.shape[1]
         self.entrywise = size <= _ENTRYWISE
         self.chunk = (
             2048 if self.entrywise else min(512, max(128, 2 ** int(math.log2(_HELD / size))))
@@ -124,6 +129,10 @@ class Members:
         given = self.eta, self.partition, lax.optimization_barrier(rise - self.stretch)
         if not self.apart:
             seen = Seen.of(self.definition, jax.tree.map(lambda a: a[0], self.frames), x)
+            if _is_exact(self.definition, x):
+                etas = jax.vmap(self.statistic.unravel)(self.eta)
+                of_rows = jax.vmap(self.definition.log_density, (None, 0))
+                return jax.vmap(of_rows, (0, None))(etas, x) + rise[:, None], seen.totals
             return seen.log_densities(*given), seen.totals
 
         def by_member(method: Any, *arguments: Array) -> Any:
@@ -147,8 +156,8 @@ class Members:
 
 def base(definition: Definition, x: Float[Array, "*event"]) -> Float[Array, ""]:
     """The part of a row's log-density that no frame or parameter changes."""
-    definition = definition.full
-    return jnp.zeros((), x.dtype) if definition.centring else definition.log_h(x)
+    whole = definition.centring or _is_exact(definition, x)
+    return jnp.zeros((), x.dtype) if whole else definition.log_h(x)
 
 
 def with_members(model: Model, at: At, function: Callable[[Members], Any]) -> Any:

@@ -139,7 +139,10 @@ class Model:
         return x[None]
 
     def base(self, x: Array) -> Float[Array, ""]:
-        return members.base(self.family.definition, x)
+        return members.base(self.family.definition.full, x)
+
+    def check_init(self, params: Params, ndim: int) -> None:
+        """Raise if EM cannot leave these parameters, which have `ndim` batch axes."""
 
     def shapes(self, named: Params) -> Params:
         """The shapes of `params`, given those of the family's."""

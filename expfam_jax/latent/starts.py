@@ -66,7 +66,7 @@ def from_totals(
     blank = At(
         jnp.zeros((model.k, model.layout.size), dtype), jnp.zeros_like(totals.counts), frames
     )
-    top = maximise(model, blank, off_the_edge(model, setting, totals))
+    top = maximise(model, setting, blank, off_the_edge(model, setting, totals))
     point, shifts = setting.flat(top.members, top.logs), frames.shift
     if own:
         point, shifts = from_params(model, setting, model.params(At(top.members, top.logs, frames)))
@@ -100,12 +100,23 @@ def _features(model: Model, setting: Setting, rows: Rows) -> Float[Array, "featu
     return z / jnp.where(spread > 0, spread, 1)[:, None]
 
 
+def _ranks(z: Float[Array, "features n"], weight: Array) -> Float[Array, "features n"]:
+    """The share of the weight below each value. No scale hides another in these."""
+
+    def of(values: Array) -> Array:
+        ordered, weights = lax.sort((values, weight), num_keys=1)
+        below = jnp.append(0, weights.cumsum() / weights.sum())
+        return sum(below[jnp.searchsorted(ordered, values, side)] for side in ("left", "right")) / 2  # type: ignore[arg-type]
+
+    return jax.vmap(of)(z)
+
+
 def _cluster(
     k: int, z: Float[Array, "features n"], weight: Array, key: PRNGKeyArray, kind: Int[Array, ""]
-) -> Float[Array, "k n"]:
-    """Memberships from seeds that are spread as in k-means++, or are drawn evenly.
+) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
+    """Memberships from k-means++ seeds, and the squared distances to the centres.
 
-    Two kinds in three are then improved by k-means.
+    Even kinds choose their seeds greedily, and go on to k-means.
     """
     squares = (z**2).sum(0)
 
@@ -113,9 +124,7 @@ def _cluster(
         return jnp.maximum(squares - 2 * centres @ z + (centres**2).sum(1)[:, None], 0)
 
     def seed(nearest: Array, uniforms: Array) -> tuple[Array, Array]:
-        odds = weight * jnp.where(
-            jnp.isinf(nearest), 1, jnp.where(kind % 4 == 3, nearest > 1e-6, nearest) + 1e-12
-        )
+        odds = weight * jnp.where(jnp.isinf(nearest), 1, nearest + 1e-12)
         total = jnp.cumsum(odds)
         index = jnp.minimum((total < uniforms[:, None] * total[-1]).sum(1), len(total) - 1)
         # Of a few candidates the best is taken, except by the kinds that are meant to vary.
@@ -132,18 +141,36 @@ def _cluster(
     def improve(_: int, centres: Array) -> Array:
         shares = assign(centres)
         mass = shares.sum(1, keepdims=True)
-        return jnp.where((mass > 0) & (kind % 3 != 2), shares @ z.T / mass, centres)
+        return jnp.where((mass > 0) & (kind % 2 == 0), shares @ z.T / mass, centres)
 
-    return assign(lax.fori_loop(0, _LLOYD, improve, centres))
+    centres = lax.fori_loop(0, _LLOYD, improve, centres)
+    return assign(centres), distances(centres)
 
 
 def clustered(
     model: Model, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array
 ) -> _Shares:
-    shares = _cluster(model.k, _features(model, setting, rows), rows.weight, key, index)
+    """Each restart's shares, of a kind that its index picks.
+
+    Half the restarts cut the rows into clusters. Members that differ in scale need the others,
+    which work on ranks: clusters again, overlapping patches of any width, and nested shells.
+    """
+    (k, weight), (first, second) = (model.k, rows.weight), jax.random.split(key)
+    z, kind = _features(model, setting, rows), index % 8
+    ranks, by_rank = _ranks(z, weight), jnp.isin(kind, jnp.array([2, 3, 5, 7]))
+    shares, far = _cluster(k, jnp.where(by_rank, ranks, z), weight, first, kind)
+    widths = len(z) * 10 ** random.uniform(second, (k, 1), z.dtype, -2.5, -1) / k
+    # The last patch of one kind takes all the rows, to catch the outliers.
+    patches = jnp.exp(-((far / widths) ** 2)).at[-1].max((kind == 5).astype(z.dtype))
+    [depth] = _ranks(((ranks - 0.5) ** 2).sum(0)[None], weight)
+    shells = jnp.floor(depth ** (1 + index // 8 % 2) * k * 0.999) == jnp.arange(k)[:, None]
+    shares = jnp.select(
+        [kind == 7, by_rank & (kind != 2)], [weight * shells, weight * patches], shares
+    )
     # One row's worth of the whole sample keeps a small cluster from starting as a spike. But it
-    # blurs clusters that are very far apart, so some restarts go without.
-    return shares + rows.weight / jnp.maximum((rows.weight > 0).sum(), 1) * (index % 8 != 4)
+    # blurs clusters that are far apart, so some restarts get little or none.
+    trace = jnp.select([kind == 4, by_rank], [0, 1e-4], 1).astype(z.dtype)
+    return shares + trace * weight / jnp.maximum((weight > 0).sum(), 1)
 
 
 def regrouped(

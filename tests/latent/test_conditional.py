@@ -141,3 +141,24 @@ def test_a_model_whose_rows_say_nothing():
     with pytest.warns(ef.FitWarning, match="NOT_IDENTIFIED"):
         result = ef.em(ef.LatentModel(F.poisson(), lambda eta, x: jnp.exp(eta)), [1, 2])
     assert np.isnan(result.params["rate"])
+
+
+def test_a_huge_end_is_as_good_as_an_infinite_one(rng):
+    x = rng.normal(10, 2, 20)
+    low = np.r_[np.minimum(x, 12), -1e12]
+    expected, result = (
+        ef.em(
+            L.censored(F.normal()),
+            ef.Interval(low[:rows], np.r_[np.where(x > 12, cap, x), cap][:rows]),
+        )
+        for rows, cap in ((20, np.inf), (21, 1e9))
+    )
+    assert_close(result.params, expected.params, 1e-6)
+
+
+def test_two_failures_in_a_million():
+    result = ef.em(
+        L.censored(F.normal()), ef.Interval([1, 2, 3], [1, 2, np.inf]), weights=[1, 1, 1e6]
+    )
+    mean, deviation = result.params["mean"], result.params["variance"] ** 0.5
+    assert_close([mean, deviation], [36.48, 7.261], 1e-3)  # by Nelder and Mead's method

@@ -108,6 +108,8 @@ def test_the_log_likelihood_is_differentiable(rng):
         ({"init": INIT | {"weights": [0.5, 0.6]}}, "add up to 1"),
         ({"init": INIT | {"rate": [-1, 2]}}, "out of range"),
         ({"init": INIT, "restarts": 3}, "one run"),
+        ({"init": INIT | {"rate": [2, 2]}}, "are the same"),
+        ({"x": [[1], [2], [3]]}, "3 samples of one row"),
         ({"tol": -1}, "not be negative"),
         ({"x": [1, 2.5, 3]}, "row 1, x is 2.5, .* whole number"),
         ({"x": [1, 2, np.nan]}, "row 2, .* missing"),

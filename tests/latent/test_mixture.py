@@ -169,3 +169,21 @@ def test_many_members_find_their_clusters(rng):
     model = L.mixture(F.normal(), 9)
     truth = {"weights": np.full(9, 1 / 9), "mean": mean, "variance": deviation**2}
     assert ef.em(model, x).log_likelihood > model.log_likelihood(truth, x)
+
+
+@pytest.mark.parametrize(
+    ("mean", "deviation"),
+    [([0, 1, 0], [0.1, 0.1, 10]), ([0, 10, 1000], [1, 1, 100]), ([0, 0, 0], [1, 10, 100])],
+)
+def test_members_that_differ_in_scale(rng, mean, deviation):
+    x, model = rng.normal(mean, deviation, (10, 50, 3)).reshape(10, -1), L.mixture(F.normal(), 3)
+    truth = {"weights": np.full(3, 1 / 3), "mean": mean, "variance": np.square(deviation)}
+    assert (ef.em(model, x).log_likelihood > model.log_likelihood(truth, x)).all()
+
+
+def test_counts_that_differ_in_scale(rng, precision):
+    x = rng.poisson([2, 20, 1e5], (50, 3)).ravel()
+    result = ef.em(L.mixture(F.poisson(), 3), precision(x))
+    assert_close(result.params["rate"], [2, 20, 1e5], 0.3)
+    shares = stats.poisson.pmf(x[:, None], np.float64(result.params["rate"]))
+    assert_close(result.log_likelihood, np.log(shares @ result.params["weights"]).sum(), 1e-5)
