@@ -160,8 +160,8 @@ def _unsettled(
     These are the coordinates near an edge; those of them that the rows still move, by the `bare`
     gradient; and whether anything such is moving, as a member may that has yet to find rows.
     """
-    edge = near_an_edge(model, setting)
-    edge &= jnp.abs(here.gradient) < _NEGLIGIBLE * jnp.abs(here.step)
+    small = jnp.abs(here.gradient) < _NEGLIGIBLE * jnp.abs(here.step)
+    edge = small & near_an_edge(model, setting)
     noticeable = 1e-3 if mass.dtype.itemsize == 8 else 0.2
     drifting = edge & (bare * here.step > 0) & (jnp.abs(here.step) > noticeable)
     gains = (here.gradient * here.step)[: model.k * model.layout.size].reshape(model.k, -1).sum(1)

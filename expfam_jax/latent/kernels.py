@@ -17,6 +17,8 @@ from expfam_jax.latent.driver import RUNNING, Run
 from expfam_jax.latent.maximisation import bounded, floors
 from expfam_jax.latent.records import At, Model, Rows, Setting
 
+_SPIKE = 4  # a discount on the log-likelihood
+
 
 class Plan(NamedTuple):
     """The choices that the kernels are compiled for."""
@@ -163,6 +165,9 @@ def finish(plan: Plan, sort: bool, rows: Rows, present: Any, per_fit: Any) -> tu
     run = jax.tree.map(lambda a: a[:, 0], driver.best(runs, 1))
     # If no run is alive, the mildest failure speaks for them.
     status = jnp.where(jnp.isinf(run.score), runs.status.max(1), run.status)
+    # A spike on a few close rows does not win merely because the other runs collapsed.
+    collapsed = (runs.status == Status.DEGENERATE).mean(1) > 0.5
+    status = jnp.where(collapsed & (run.discount > _SPIKE), Status.DEGENERATE, status)
     run = run._replace(status=status, n_iter=runs.n_iter.sum(1, dtype=jnp.int32))
     return each(functools.partial(_finish, plan, sort), model, setting, rows, present, run), None
 

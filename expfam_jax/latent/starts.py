@@ -106,7 +106,8 @@ def _ranks(z: Float[Array, "features n"], weight: Array) -> Float[Array, "featur
     def of(values: Array) -> Array:
         ordered, weights = lax.sort((values, weight), num_keys=1)
         below = jnp.append(0, weights.cumsum() / weights.sum())
-        return sum(below[jnp.searchsorted(ordered, values, side)] for side in ("left", "right")) / 2  # type: ignore[arg-type]
+        less, at_most = (jnp.searchsorted(ordered, values, side) for side in ("left", "right"))
+        return (below[less] + below[at_most]) / 2
 
     return jax.vmap(of)(z)
 
