@@ -75,20 +75,20 @@ def table(timings: list[Timing], rows: list[Row], notes: list[str], picture: str
 
 
 def chart(timings: list[Timing], path: Path) -> None:
-    figure = Figure(figsize=(9, 1.2 + 0.4 * len(timings)), layout="constrained")
+    figure = Figure(figsize=(11, 1.2 + 0.3 * len(timings)), layout="constrained")
     axes = figure.subplots()
     names = [f"{timing.job.name} (vs {timing.job.peer})" for timing in timings]
     ratios = [timing.ratio for timing in timings]
     colours = ["#3b75af" if ratio >= 1 else "#c44e52" for ratio in ratios]
-    bars = axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
-    axes.bar_label(bars, [f"{ratio:.3g}×" for ratio in ratios], padding=4)
+    axes.barh(names, [ratio - 1 for ratio in ratios], left=1, color=colours, height=0.6)
+    axes.secondary_yaxis("right").set_ticks(range(len(ratios)), [f"{r:.3g}×" for r in ratios])
     floors = [(t.job.floor, k) for k, t in enumerate(timings) if t.job.floor]
-    axes.scatter(*zip(*floors, strict=True), marker="|", s=400, color="black", label="floor")
+    axes.scatter(*zip(*floors, strict=True), marker="|", s=250, color="black", label="floor")
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set(
-        xscale="log", xlim=(min(1, *ratios) / 5, max(ratios) * 3), xlabel="the peer's time / ours"
+        xscale="log", xlim=(min(1, *ratios) / 2, max(ratios) * 2), xlabel="the peer's time / ours"
     )
-    axes.invert_yaxis()
+    axes.set_ylim(len(ratios), -1)
     axes.legend(loc="lower right", markerscale=0.5)
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines["top"].set_visible(False)
     figure.savefig(path, dpi=110)
