@@ -97,6 +97,7 @@ def _with_sequences(mode: Mode, rows: Rows, given: Given, arrangement: Arrangeme
     if rows.weight is None or not len(first):
         return rows
     index, weight = first.cumsum() - 1, mode.xp.nan_to_num(rows.weight)
+    repeats: np.ndarray | jax.Array
     if mode.on_host:
         repeats = np.maximum.reduceat(weight, np.flatnonzero(first), axis=1)[:, index]
     else:

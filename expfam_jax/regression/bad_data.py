@@ -49,7 +49,7 @@ def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool)
     numbers = gaps | numbers
 
     def anywhere(truths: np.ndarray) -> np.ndarray:
-        return truths.any(tuple(range(1, truths.ndim)))
+        return np.asarray(truths.any(tuple(range(1, truths.ndim))))
 
     causes = [(role, _OMIT, anywhere(np.isnan(values))) for role, values in numbers.items()]
     kept = ~(plan.omit & np.any([flags for *_, flags in causes], axis=0))
