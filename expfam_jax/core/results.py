@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, PyTree
 
 from expfam_jax.core.labels import Labels
-from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.mode import Mode, enter, is_traced
 from expfam_jax.core.status import Status
 
 
@@ -54,6 +54,15 @@ class Result:
     def _is_concrete(self: Any) -> bool:
         arrays = np.ndarray | np.generic | jax.Array
         return isinstance(self.status, arrays) and not isinstance(self.status, jax.core.Tracer)
+
+    def _repr_html_(self: Any) -> str | None:
+        """The summary as a table. Given None, a notebook shows the `repr`."""
+        if not self._is_concrete or is_traced():
+            return None
+        try:
+            return self.summary()._repr_html_()
+        except ValueError:  # there are too many parameters for standard errors
+            return None
 
     def _on_first_use(self, compute: Callable[..., PyTree], *static: Hashable) -> PyTree:
         """`compute(self, mode, *static)`, which is kept unless a trace is active."""

@@ -1,5 +1,7 @@
-"""Showing results: as columns, as a data frame and as text."""
+"""Showing results: as columns, as a data frame, and as text or HTML."""
 
+import html
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,15 +12,22 @@ from jaxtyping import ArrayLike, Int, PyTree
 from expfam_jax.core.labels import unused_name
 from expfam_jax.core.status import Status
 
-_ROWS_SHOWN = 30
+_LONG = 30  # rows: a longer table shows only its ends
+_ROWS_SHOWN = 10
+_COLUMNS_SHOWN = 20
 
 Table = dict[str, np.ndarray]
 
 
 class _Text(str):
-    """A string that shows itself as text at a prompt."""
+    """A string that shows itself as text at a prompt, and as a table in a notebook."""
+
+    markup: str
 
     __repr__ = str.__str__
+
+    def _repr_html_(self) -> str:
+        return self.markup
 
 
 def entries(named: Mapping[str, PyTree], batch: tuple[int, ...]) -> Table:
@@ -62,9 +71,36 @@ def to_frame(table: Table, library: Any) -> Any:
     return nw.from_dict(columns, backend=library).to_native()
 
 
+def _ends(size: int, shown: int) -> Int[np.ndarray, " kept"]:
+    """The positions to show, and two more, by which pandas knows to mark a gap."""
+    half = shown // 2 + 1
+    return np.arange(size) if size <= 2 * half else np.r_[:half, size - half : size]
+
+
+def _paragraph(text: str) -> str:
+    lines = html.escape(text).strip().splitlines()
+    return f"<p>{'<br>'.join(lines)}</p>" if lines else ""
+
+
+def _markup(title: str, table: str, notes: Sequence[str]) -> str:
+    body = _paragraph(title) + table + _paragraph("\n".join(notes))
+    # MathJax reads entities too, but it never pairs delimiters that lie in different elements.
+    body = re.sub(r"[$\\]", lambda found: f"<span>&#{ord(found[0])};</span>", body)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'
+
+
 def report(title: str, table: Table, notes: Sequence[str], whole: bool = False) -> str:
-    rows = None if whole else _ROWS_SHOWN
-    body = to_frame(table, "pandas").to_string(
-        index=False, max_rows=rows, min_rows=10, max_cols=20, float_format="{:.6g}".format
-    )
-    return _Text("\n".join([title, body, *notes]))
+    """Text that also has `_repr_html_`. Unless it is wanted `whole`, a long table is cut short."""
+    names, length = list(table), len(next(iter(table.values())))
+    shown = length if whole or length <= _LONG else _ROWS_SHOWN
+    rows, columns = _ends(length, shown), _ends(len(names), _COLUMNS_SHOWN)
+    frame = to_frame({names[k]: table[names[k]][rows] for k in columns}, "pandas")
+    options = {
+        "index": False,
+        "max_rows": shown,
+        "max_cols": _COLUMNS_SHOWN,
+        "float_format": "{:.6g}".format,
+    }
+    text = _Text("\n".join([title, frame.to_string(**options), *notes]))
+    text.markup = _markup(title, frame.to_html(border=0, **options), notes)
+    return text
