@@ -143,6 +143,7 @@ class Definition:
     support: Support | None = None
     domain: Callable[[PyTree], Bool[Array, ""]] | None = None
     sampler: Callable[[PRNGKeyArray, PyTree, tuple[int, ...]], Array] | None = None
+    mean_sampler: Callable[[PRNGKeyArray, PyTree, Array, tuple[int, ...]], PyTree] | None = None
     to_params: Callable[[PyTree], Params] | None = None
     to_natural: Callable[..., PyTree] | None = None
     ranges: tuple[tuple[str, ParameterRange], ...] = ()

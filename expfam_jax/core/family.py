@@ -68,6 +68,8 @@ class Family:
         support: a set from `ef.support`. Data outside it are refused.
         domain: η to whether it is in the domain, for an A that is finite outside.
         sampler: `(key, eta, shape)` to draws of shape `(*shape, *event)`.
+        mean_sampler: `(key, eta, n, shape)` to draws of the mean of T over n rows, or n trials if
+            there is an `exposure`. It spares `bootstrap` the rows.
         to_params: η to a dict of named parameters.
         to_natural: its inverse, which takes them as keywords.
         ranges: for a named parameter, "positive", "probability" or "covariance". Its confidence

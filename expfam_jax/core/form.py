@@ -34,6 +34,8 @@ class MeanForm(NamedTuple):
         half_deviance: `(y, Mean)` to half the unit deviance.
         saturated: `(y, φ)` to the log-density at y when the mean is y.
         loss: `half_deviance` plus any function of y, where that is cheaper.
+        sampler: `(key, μ, φ)` to a row for each mean, for `bootstrap`. A share's φ is 1 / trials,
+            and its row the number of successes.
         canonical: the name of the link under which the predictor is a multiple of η.
         dispersion: φ, if it is known.
         low, high: the ends of the mean's range.
@@ -45,6 +47,7 @@ class MeanForm(NamedTuple):
     half_deviance: Callable[[_Rows, Mean], _Rows]
     saturated: Callable[[_Rows, _Rows], _Rows]
     loss: Callable[[_Rows, Mean], _Rows] | None = None
+    sampler: Any = None
     canonical: str | None = None
     dispersion: Any = None
     low: float = 0.0

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jax import random
+from jax import nn, random
 from jaxtyping import Array, PRNGKeyArray
 
 from expfam_jax.core import support
@@ -11,6 +11,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.families._dirichlet import _start as _dirichlet_start
+from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import betaln
 from expfam_jax.numerics.special.incomplete import Tails, log_beta_tails
 
@@ -32,6 +33,11 @@ def _of_two_shapes(offset: int, **particular: Any) -> Family:
     )
 
 
+def _log_odds(key: PRNGKeyArray, a: Array, b: Array, shape: tuple[int, ...]) -> Array:
+    first, second = random.split(key)
+    return draws.log_gamma(first, a, shape) - draws.log_gamma(second, b, shape)
+
+
 @family_factory()
 def beta() -> Family:
     """Parameters `a` and `b`, for 0 < x < 1. T = (log x, log(1 − x))."""
@@ -39,9 +45,7 @@ def beta() -> Family:
         1,
         statistic=lambda x: (jnp.log(x), jnp.log1p(-x)),
         support=support.interval(0, 1),
-        sampler=lambda key, eta, shape: random.beta(
-            key, eta[0] + 1, eta[1] + 1, shape, eta[0].dtype
-        ),
+        sampler=lambda key, eta, shape: nn.sigmoid(_log_odds(key, eta[0] + 1, eta[1] + 1, shape)),
         log_tails=lambda eta, x: log_beta_tails(
             eta[0] + 1, eta[1] + 1, x, 1 - x, jnp.log(x), jnp.log1p(-x)
         ),
@@ -50,12 +54,6 @@ def beta() -> Family:
 
 def _log_shares(odds: Array) -> _Pair:
     return -jnp.log1p(1 / odds), -jnp.log1p(odds)
-
-
-def _draw_odds(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
-    first, second = random.split(key)
-    above = random.loggamma(first, eta[0] + 1, shape, eta[0].dtype)
-    return jnp.exp(above - random.loggamma(second, eta[1] - 1, shape, eta[0].dtype))
 
 
 def _tails_of_odds(eta: _Pair, x: Array) -> Tails:
@@ -72,6 +70,6 @@ def beta_prime() -> Family:
         -1,
         statistic=_log_shares,
         support=support.interval(0),
-        sampler=_draw_odds,
+        sampler=lambda key, eta, shape: jnp.exp(_log_odds(key, eta[0] + 1, eta[1] - 1, shape)),
         log_tails=_tails_of_odds,
     )

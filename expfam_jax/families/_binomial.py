@@ -5,7 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import random
-from jaxtyping import Array, ArrayLike
+from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
@@ -32,6 +32,7 @@ _SHARES = MeanForm(
     half_deviance=_half_deviance,
     saturated=lambda y, dispersion: log_binomial(y / dispersion, (1 - y) / dispersion, y, 1 - y),
     loss=lambda y, mean: -weigh(y, mean.log) - weigh(1 - y, mean.log_complement),
+    sampler=lambda key, p, phi: random.binomial(key, jnp.round(1 / phi), p, dtype=p.dtype),
     canonical="logit",
     dispersion=1.0,
     high=1.0,
@@ -39,6 +40,11 @@ _SHARES = MeanForm(
 
 
 def _successes(trials: Any, **particular: Any) -> Family:
+    def draw_mean(key: PRNGKeyArray, eta: Array, n: Array, shape: tuple[int, ...]) -> Array:
+        # The rarer outcome is drawn, so that the mean is exact where it never occurs.
+        rare = random.binomial(key, n * trials, jax.nn.sigmoid(-abs(eta)), shape, eta.dtype) / n
+        return jnp.where(eta > 0, trials - rare, rare)
+
     return Family(
         log_partition=lambda eta: trials * softplus(eta),
         statistic=lambda x: x,
@@ -50,6 +56,7 @@ def _successes(trials: Any, **particular: Any) -> Family:
         boundary=Boundary(
             lambda t, low, high: (t == 0) & (high <= 0) | (t == trials) & (low >= trials)
         ),
+        mean_sampler=draw_mean,
         regression=_SHARES._replace(trials=trials),
         **particular,
     )

@@ -3,7 +3,6 @@
 import math
 
 import jax.numpy as jnp
-from jax import random
 from jaxtyping import Array
 
 from expfam_jax.core import support
@@ -11,6 +10,7 @@ from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.families._dirichlet import rough_inverse_digamma
 from expfam_jax.families._gamma import power_tails, root
+from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import gammaln
 
 
@@ -24,7 +24,7 @@ def _power_is_chi_squared(power: int) -> Family:
         log_base_measure=lambda x: math.log(power) - x**power / 2,
         support=support.interval(0),
         sampler=lambda key, eta, shape: root(
-            2 * random.gamma(key, half_df(eta), shape, eta.dtype), power
+            draws.chi_squared(key, 2 * half_df(eta), shape), power
         ),
         to_params=lambda eta: {"df": 2 * half_df(eta)},
         to_natural=lambda df: df * (power / 2) - 1,

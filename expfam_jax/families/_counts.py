@@ -23,6 +23,12 @@ _NEEDS_A_SIZE = (
 )
 
 
+def _failures(key: PRNGKeyArray, size: Any, odds: Array, shape: tuple[int, ...]) -> Array:
+    """Negative binomial draws with the mean size · odds."""
+    first, second = random.split(key)
+    return draws.poisson(second, draws.gamma(first, size, shape, odds) * odds, shape)
+
+
 @family_factory()
 def poisson() -> Family:
     """Parameter `rate`, for whole x ≥ 0. T = x and η = log rate."""
@@ -33,6 +39,7 @@ def poisson() -> Family:
         log_density=lambda eta, x: log_poisson(x, jnp.exp(eta)),
         support=support.integers(0),
         sampler=lambda key, eta, shape: draws.poisson(key, jnp.exp(eta), shape),
+        mean_sampler=lambda key, eta, n, shape: draws.poisson(key, n * jnp.exp(eta), shape) / n,
         to_params=lambda eta: {"rate": jnp.exp(eta)},
         to_natural=lambda rate: jnp.log(rate),
         ranges={"rate": "positive"},
@@ -45,6 +52,7 @@ def poisson() -> Family:
             half_deviance=lambda y, mean: half_deviance(y, mean.value, y - mean.value),
             saturated=lambda y, _: log_poisson(y, y),
             loss=lambda y, mean: mean.value - weigh(y, mean.log),
+            sampler=lambda key, mean, _: draws.poisson(key, mean, mean.shape),
             canonical="log",
             dispersion=1.0,
         ),
@@ -64,6 +72,9 @@ def geometric() -> Family:
         log_base_measure=lambda x: 0.0,
         support=support.integers(1),
         sampler=draws.geometric,
+        mean_sampler=lambda key, eta, n, shape: (
+            1 + _failures(key, n, 1 / jnp.expm1(-eta), shape) / n
+        ),
         to_params=lambda eta: {"p": -jnp.expm1(eta)},
         to_natural=lambda p: jnp.log1p(-p),
         ranges={"p": "probability"},
@@ -90,6 +101,7 @@ def _of_known_size(r: Any) -> MeanForm:
         half_deviance=half,
         saturated=lambda y, _: log_binomial(y, r, y / (y + r), r / (y + r)) - jnp.log1p(y / r),
         loss=loss,
+        sampler=lambda key, mean, _: _failures(key, r, mean / r, mean.shape),
         dispersion=1.0,
     )
 
@@ -106,12 +118,6 @@ def negative_binomial(size: ArrayLike | None = None) -> Family:
         return Family(jnp.exp, lambda x: x, support=support.integers(0), profile=_NEEDS_A_SIZE)
     r: Any = size
 
-    def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
-        first, second = random.split(key)
-        return draws.poisson(
-            second, random.gamma(first, r, shape, eta.dtype) / jnp.expm1(-eta), shape
-        )
-
     return Family(
         log_partition=lambda eta: -r * log1mexp(eta),
         statistic=lambda x: x,
@@ -120,7 +126,10 @@ def negative_binomial(size: ArrayLike | None = None) -> Family:
             log_binomial(x, r, jnp.exp(eta), -jnp.expm1(eta)) - jnp.log1p(x / r)
         ),
         support=support.integers(0),
-        sampler=draw,
+        sampler=lambda key, eta, shape: _failures(key, r, 1 / jnp.expm1(-eta), shape),
+        mean_sampler=lambda key, eta, n, shape: (
+            _failures(key, n * r, 1 / jnp.expm1(-eta), shape) / n
+        ),
         to_params=lambda eta: {"mean": r / jnp.expm1(-eta)},
         to_natural=lambda mean: -jnp.log1p(r / mean),
         ranges={"mean": "positive", "size": "positive"},

@@ -2,13 +2,14 @@
 
 import jax.numpy as jnp
 import numpy as np
-from jax import random
+from jax import nn
 from jaxtyping import Array, Float
 
 from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import gammaln
 
 
@@ -32,7 +33,9 @@ def dirichlet() -> Family:
         event_ndim=1,
         log_base_measure=lambda x: 0.0,
         support=support.simplex(),
-        sampler=lambda key, eta, shape: random.dirichlet(key, eta + 1, shape, eta.dtype),
+        sampler=lambda key, eta, shape: nn.softmax(
+            draws.log_gamma(key, eta + 1, (*shape, len(eta)))
+        ),
         to_params=lambda eta: {"alpha": eta + 1},
         to_natural=lambda alpha: alpha - 1,
         ranges={"alpha": "positive"},

@@ -13,6 +13,7 @@ from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
+from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.incomplete import Tails, with_complement
 from expfam_jax.numerics.special.logexp import log1mexp
 
@@ -21,6 +22,11 @@ def exponential_tails(y: Array, log_y: Array) -> Tails:
     """The tails at y for a rate of 1. The logarithm serves where y may have underflowed."""
     small = y < jnp.finfo(y.dtype).eps
     return jnp.where(small, log_y, log1mexp(-jnp.where(small, 1, y))), -y
+
+
+def _draw_mean(key: PRNGKeyArray, eta: Array, n: Array, shape: tuple[int, ...]) -> Array:
+    """Of a statistic that is exponential, with the rate −η."""
+    return draws.gamma(key, n, shape, eta) / (n * -eta)
 
 
 def _all_at(point: Any) -> Callable[[Array, Array, Array], Array]:
@@ -36,6 +42,7 @@ def exponential() -> Family:
         log_base_measure=lambda x: 0.0,
         support=support.interval(0, closed=True),
         sampler=lambda key, eta, shape: random.exponential(key, shape, eta.dtype) / -eta,
+        mean_sampler=_draw_mean,
         to_params=lambda eta: {"rate": -eta},
         to_natural=lambda rate: -rate,
         ranges={"rate": "positive"},
@@ -79,6 +86,7 @@ def pareto(scale: ArrayLike = 1.0) -> Family:
         sampler=lambda key, eta, shape: from_statistic(
             random.exponential(key, shape, eta.dtype) / (-1 - eta)
         ),
+        mean_sampler=lambda key, eta, n, shape: _draw_mean(key, eta + 1, n, shape),
         to_params=lambda eta: {"shape": -1 - eta},
         to_natural=lambda shape: -1 - shape,
         ranges={"shape": "positive"},
@@ -112,6 +120,7 @@ def laplace(loc: ArrayLike = 0.0) -> Family:
         log_base_measure=lambda x: -math.log(2),
         support=support.interval(),
         sampler=draw,
+        mean_sampler=_draw_mean,
         to_params=lambda eta: {"scale": -1 / eta},
         to_natural=lambda scale: -1 / scale,
         ranges={"scale": "positive"},

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
-from jax import random
 from jaxtyping import Array, PRNGKeyArray
 
 from expfam_jax.core import support
@@ -14,6 +13,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import MeanForm
+from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import gammaln
 from expfam_jax.numerics.special.incomplete import Tails, log_gamma_tails
 from expfam_jax.numerics.special.poisson import deviance, log_poisson
@@ -35,6 +35,7 @@ _BY_MEAN = MeanForm(
     saturated=lambda y, phi: log_poisson(1 / phi, 1 / phi) - jnp.log(phi) - jnp.log(y),
     loss=lambda y, mean: y * jnp.exp(-mean.log) + mean.log,
     canonical="inverse",
+    sampler=lambda key, mean, phi: mean * phi * draws.gamma(key, 1 / phi, mean.shape, mean),
 )
 
 
@@ -90,7 +91,7 @@ def _power_is_gamma(
         return power * shape - 1, -shape / t[1]
 
     def draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
-        return root(random.gamma(key, shape_of(eta), shape, eta[0].dtype) / -eta[1], power)
+        return root(draws.gamma(key, shape_of(eta), shape, eta[0]) / -eta[1], power)
 
     return Family(
         log_partition=lambda eta: gammaln(shape_of(eta)) - shape_of(eta) * jnp.log(-eta[1]),

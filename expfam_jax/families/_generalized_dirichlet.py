@@ -2,7 +2,7 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax, random
+from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from expfam_jax.core import support
@@ -11,6 +11,7 @@ from expfam_jax.core.definition import Boundary, ravel
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.families._beta import beta
+from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.gamma import betaln
 from expfam_jax.numerics.special.series import is_double
 
@@ -63,7 +64,7 @@ def _limit(t: _Pair, low: Array, high: Array) -> Params:
 
 def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
     both = jnp.stack(list(_params(eta).values()))
-    logs = jax.nn.log_softmax(random.loggamma(key, both, (*shape, *both.shape), both.dtype), -2)
+    logs = jax.nn.log_softmax(draws.log_gamma(key, both, (*shape, *both.shape)), -2)
     zero = jnp.zeros((*shape, 1), both.dtype)
     taken = jnp.concatenate([logs[..., 0, :], zero], -1)
     return jnp.exp(taken + jnp.concatenate([zero, logs[..., 1, :].cumsum(-1)], -1))

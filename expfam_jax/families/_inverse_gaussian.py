@@ -1,6 +1,7 @@
 """The inverse Gaussian (Wald) distribution."""
 
 import jax.numpy as jnp
+from jax import random
 from jaxtyping import Array, PRNGKeyArray
 
 from expfam_jax.core import support
@@ -16,17 +17,25 @@ from expfam_jax.numerics.special.incomplete import Tails, with_complement
 
 _MAX_CANCELLATION = 100
 
+_Pair = tuple[Array, Array]
 
-def _params(eta: tuple[Array, Array]) -> Params:
+
+def _params(eta: _Pair) -> Params:
     return {"mean": jnp.sqrt(-eta[1]) / jnp.sqrt(-eta[0]), "shape": -2 * eta[1]}
 
 
-def _draw(key: PRNGKeyArray, eta: tuple[Array, Array], shape: tuple[int, ...]) -> Array:
+def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
     params = _params(eta)
     return draws.inverse_gaussian(key, params["mean"], params["shape"], shape)
 
 
-def _log_tails(eta: tuple[Array, Array], x: Array) -> Tails:
+def _draw_mean(key: PRNGKeyArray, eta: _Pair, n: Array, shape: tuple[int, ...]) -> _Pair:
+    first, second = random.split(key)
+    mean = _draw(first, (n * eta[0], n * eta[1]), shape)
+    return mean, 1 / mean + draws.chi_squared(second, n - 1, shape) / (n * _params(eta)["shape"])
+
+
+def _log_tails(eta: _Pair, x: Array) -> Tails:
     """Φ(u) + exp(2 shape / mean) Φ(−v), with the exponential that its terms share taken out."""
     p, q = jnp.sqrt(-eta[0]) * jnp.sqrt(x), jnp.sqrt(-eta[1]) / jnp.sqrt(x)
     below, square = p < q, (p - q) ** 2
@@ -54,6 +63,7 @@ def inverse_gaussian() -> Family:
         log_base_measure=lambda x: -1.5 * jnp.log(x) - HALF_LOG_2PI,
         support=support.interval(0),
         sampler=_draw,
+        mean_sampler=_draw_mean,
         to_params=_params,
         to_natural=lambda mean, shape: (-shape / mean / mean / 2, -shape / 2),
         ranges={"mean": "positive", "shape": "positive"},
@@ -72,6 +82,7 @@ def inverse_gaussian() -> Family:
             deviation=lambda mean: mean.value * jnp.sqrt(mean.value),
             half_deviance=lambda y, mean: (y * jnp.exp(-mean.log) - 1) ** 2 / (2 * y),
             saturated=lambda y, phi: -jnp.log(phi) / 2 - 1.5 * jnp.log(y) - HALF_LOG_2PI,
+            sampler=lambda key, mean, phi: draws.inverse_gaussian(key, mean, 1 / phi, mean.shape),
             canonical="inverse_squared",
         ),
     )

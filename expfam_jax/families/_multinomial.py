@@ -38,6 +38,11 @@ def _mean(
     return Density(support.integers(0, most), (), lambda x: (), log_mass, like.dtype).mean(of)
 
 
+def _counts(key: PRNGKeyArray, eta: Array, trials: Any, shape: tuple[int, ...]) -> Array:
+    p = jax.nn.softmax(_logits(eta))
+    return random.multinomial(key, trials, jnp.broadcast_to(p, (*shape, len(p))), dtype=p.dtype)
+
+
 def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> Family:
     if operator.index(k) < 2:
         raise ValueError(f"k is the number of categories, and must be at least 2, not {k}.")
@@ -62,6 +67,7 @@ def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> 
         closed_form=lambda t: {"p": shares(t)},
         boundary=Boundary(lambda t, *ends: (t == 0).any() | lacks_last(t, *ends), limit),
         regression=Categories(k),
+        mean_sampler=lambda key, eta, n, shape: _counts(key, eta, n * trials, shape)[..., :-1] / n,
         **particular,
     )
 
@@ -114,10 +120,6 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
         others = ((1 - jnp.eye(k, dtype=p.dtype)) * p).sum(1)
         return log_poisson(*[jnp.asarray(n, p.dtype)] * 2) - jax.vmap(of_count)(p, others).sum()
 
-    def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
-        p = jax.nn.softmax(_logits(eta))
-        return random.multinomial(key, n, jnp.broadcast_to(p, (*shape, k)), dtype=eta.dtype)
-
     return _categories(
         k,
         n,
@@ -129,7 +131,7 @@ def multinomial(k: int, trials: ArrayLike | None = None) -> Family:
         log_density=log_density,
         entropy=entropy,
         support=support.counts(k, trials),
-        sampler=draw,
+        sampler=lambda key, eta, shape: _counts(key, eta, n, shape),
     )
 
 
@@ -170,7 +172,7 @@ def negative_multinomial(size: ArrayLike) -> Family:
 
     def draw(key: PRNGKeyArray, eta: Float[Array, " k"], shape: tuple[int, ...]) -> Array:
         first, second = random.split(key)
-        factor = random.gamma(first, r, (*shape, 1), eta.dtype) / r
+        factor = draws.gamma(first, r, (*shape, 1), eta) / r
         return draws.poisson(second, factor * mean(eta), (*shape, len(eta)))
 
     return Family(

@@ -14,6 +14,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import MeanForm
+from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.erf import log_normal_tails
 from expfam_jax.numerics.special.incomplete import Tails
 
@@ -29,6 +30,12 @@ def _params(eta: _Pair) -> dict[str, Array]:
 def _draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:
     mean, variance = _params(eta).values()
     return mean + jnp.sqrt(variance) * random.normal(key, shape, mean.dtype)
+
+
+def _draw_mean(key: PRNGKeyArray, eta: _Pair, n: Array, shape: tuple[int, ...]) -> _Pair:
+    first, second = random.split(key)
+    mean = _draw(first, (n * eta[0], n * eta[1]), shape)
+    return mean, mean**2 + draws.chi_squared(second, n - 1, shape) * (_params(eta)["variance"] / n)
 
 
 def _log_tails(eta: _Pair, x: Array) -> Tails:
@@ -47,6 +54,7 @@ def _moved(t: _Pair, shift: Array, scale: Any = 1) -> _Pair:
 # What the two families share: everything but the variable that is normal.
 _SHARED: dict[str, Any] = {
     "log_partition": lambda eta: eta[0] * _params(eta)["mean"] / 2 - jnp.log(-2 * eta[1]) / 2,
+    "mean_sampler": _draw_mean,
     "to_params": _params,
     "to_natural": lambda mean, variance: (mean / variance, -0.5 / variance),
     "ranges": {"variance": "positive"},
@@ -59,20 +67,23 @@ _BY_MEAN = MeanForm(
     deviation=lambda mean: jnp.ones_like(mean.value),
     half_deviance=lambda y, mean: (y - mean.value) ** 2 / 2,
     saturated=lambda y, variance: -jnp.log(variance) / 2 - HALF_LOG_2PI,
+    sampler=lambda key, mean, v: mean + jnp.sqrt(v) * random.normal(key, mean.shape, mean.dtype),
     canonical="identity",
     low=-math.inf,
 )
 
 
 def _of_known_variance(v: Any) -> Family:
+    def draw_mean(key: PRNGKeyArray, eta: Array, n: Any, shape: tuple[int, ...]) -> Array:
+        return v * eta + jnp.sqrt(v / n) * random.normal(key, shape, eta.dtype)
+
     return Family(
         log_partition=lambda eta: v * eta**2 / 2,
         statistic=lambda x: x,
         log_base_measure=lambda x: -((x / jnp.sqrt(v)) ** 2) / 2 - jnp.log(v) / 2 - HALF_LOG_2PI,
         support=support.interval(),
-        sampler=lambda key, eta, shape: (
-            v * eta + jnp.sqrt(v) * random.normal(key, shape, eta.dtype)
-        ),
+        sampler=lambda key, eta, shape: draw_mean(key, eta, 1, shape),
+        mean_sampler=draw_mean,
         to_params=lambda eta: {"mean": v * eta},
         to_natural=lambda mean: mean / v,
         closed_form=lambda t: {"mean": t},

@@ -47,6 +47,7 @@ def _power_is_gamma(
         log_partition=lambda eta: -shape * jnp.log(-eta),
         statistic=statistic,
         sampler=draw,
+        mean_sampler=lambda key, eta, n, size: draws.gamma(key, n * shape, size, eta) / (n * -eta),
         to_params=lambda eta: {"scale": root(-rate / eta)},
         to_natural=lambda scale: -rate / statistic(scale),
         ranges={"scale": "positive"},

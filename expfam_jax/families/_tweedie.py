@@ -46,12 +46,20 @@ def _by_mean(p: Any, dispersion: Any) -> MeanForm:
     def saturated(y: Array, phi: Array) -> Array:
         return jnp.where(y > 0, _log_saturated(jnp.where(y > 0, y, 1), p, phi), 0)
 
+    def draw(key: PRNGKeyArray, mean: Array, phi: Array) -> Array:
+        """A Poisson number of gamma terms."""
+        first, second = random.split(key)
+        count = draws.poisson(first, mean ** (2 - p) / ((2 - p) * phi), mean.shape)
+        total = draws.gamma(second, jnp.maximum(count, 1) * (2 - p) / (p - 1), mean.shape, mean)
+        return jnp.where(count > 0, total * (p - 1) * phi * mean ** (p - 1), 0)
+
     return MeanForm(
         link="log",
         deviation=lambda mean: jnp.exp(p / 2 * mean.log),
         half_deviance=half_deviance,
         saturated=jnp.vectorize(saturated),
         loss=loss,
+        sampler=draw,
         dispersion=dispersion,
     )
 
@@ -86,10 +94,7 @@ def tweedie(power: ArrayLike, dispersion: ArrayLike | None = None) -> Family:
         return jnp.where(x > 0, value, 0)
 
     def draw(key: PRNGKeyArray, eta: Array, shape: tuple[int, ...]) -> Array:
-        first, second = random.split(key)
-        count = draws.poisson(first, log_partition(eta), shape)
-        total = random.gamma(second, jnp.maximum(count, 1) * (2 - p) / (p - 1), shape, eta.dtype)
-        return jnp.where(count > 0, total / -eta, 0)
+        return form.sampler(key, jnp.broadcast_to(mean(eta), shape), phi)
 
     return Family(
         log_partition=log_partition,

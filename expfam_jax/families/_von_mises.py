@@ -95,11 +95,11 @@ def _draw_half_angle(key: PRNGKeyArray, kappa: Array, d: int, shape: tuple[int, 
     """tan²(θ/2) for the angle θ to the mean direction, in which Wood's method does not cancel."""
     b = (d - 1) / (2 * kappa + jnp.hypot(2 * kappa, d - 1))
 
-    def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+    def propose(key: PRNGKeyArray, size: tuple[int, ...]) -> tuple[Array, Array]:
         first, second = random.split(key)
-        up, down = random.gamma(first, (d - 1) / 2, (2, *shape), b.dtype)
+        up, down = draws.gamma(first, (d - 1) / 2, (2, *size), b)
         y = (1 - b) * (up - down) / (2 * (down + b * up))
-        accepted = (d - 1) * (jnp.log1p(y) - y) >= jnp.log(draws.open_uniform(second, shape, b))
+        accepted = (d - 1) * (jnp.log1p(y) - y) >= jnp.log(draws.open_uniform(second, size, b))
         return b * up / down, accepted
 
     return draws.by_rejection(key, shape, b, propose)

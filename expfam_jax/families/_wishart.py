@@ -17,7 +17,7 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.families._multivariate_normal import from_precision, has_a_square, to_precision
-from expfam_jax.numerics import definite
+from expfam_jax.numerics import definite, draws
 from expfam_jax.numerics.refine import refine
 from expfam_jax.numerics.special.gamma import gammaln, stirling_error
 
@@ -45,7 +45,7 @@ def _bartlett(key: PRNGKeyArray, df: Array, k: int, shape: tuple[int, ...]) -> A
     """Lower triangular matrices B for which BBᵀ is Wishart with the identity for its scale."""
     first, second = random.split(key)
     halves = (df - jnp.arange(k, dtype=df.dtype)) / 2
-    diagonal = jnp.sqrt(2 * random.gamma(first, halves, (*shape, k), df.dtype))
+    diagonal = jnp.sqrt(2 * draws.gamma(first, halves, (*shape, k), df))
     below = jnp.tril(random.normal(second, (*shape, k, k), df.dtype), -1)
     return below + diagonal[..., None] * jnp.eye(k, dtype=df.dtype)
 

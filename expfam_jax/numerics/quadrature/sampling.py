@@ -38,7 +38,7 @@ def draw(key: PRNGKeyArray, integrand: Integrand, count: int) -> Float[Array, " 
         roof = jnp.where(integrand.discrete & (jnp.abs(cell) == 1), edges[:-1], roof)
         weights = jnp.exp(roof - roof.max())
 
-        def propose(key: PRNGKeyArray) -> tuple[Array, Array]:
+        def propose(key: PRNGKeyArray, size: tuple[int, ...]) -> tuple[Array, Array]:
             u, v, w = draws.open_uniform(key, (3,), start)
             k = _pick(weights, u, "compare_all")
             y = start + cell * k + (jnp.trunc(cell * v) if integrand.discrete else cell * v)
