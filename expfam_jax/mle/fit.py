@@ -24,7 +24,7 @@ from expfam_jax.mle.moments import Moments, mean_log_density
 from expfam_jax.mle.negative_binomial import fit_with_size
 from expfam_jax.mle.priors import blame_prior, pose, read_prior
 from expfam_jax.mle.result import FitResult
-from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
+from expfam_jax.mle.sample import NanPolicy, Sample, explain_bad_data, read_sample
 from expfam_jax.mle.summary import (
     Summary,
     adopt,
@@ -100,8 +100,18 @@ def _fit_summary(
         static=(mode.traced,),
         shared=settings,
     )
-    fitted = reshape_batch(fitted, 1, batch)._replace(n=fits[1].count)
+    kept = jax.tree.map(mode.xp.array, fits[2])  # a copy, since the caller may change the arrays
+    fitted = reshape_batch(fitted, 1, batch)._replace(n=fits[1].count, prior=kept)
     return FitResult(fits[0], fitted, summary._labels)
+
+
+def fit_sample(
+    mode: Mode, family: Family, sample: Sample, prior: Batched | None, settings: tuple[Any, Any]
+) -> FitResult:
+    """`fit` for arguments that have been read. It neither raises for bad data nor warns."""
+    if family.definition.profile:
+        return fit_with_size(mode, sample, settings)
+    return _fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
 
 
 def fit(
@@ -142,17 +152,17 @@ def fit(
     """
     require_family(family, profile=prior is None and not isinstance(x, Summary))
     with enter(family, x, weights, groups, prior) as mode:
-        settings, sample, priors = inversion.settings(mode.dtype, tol, max_iter), None, None
+        settings, sample = inversion.settings(mode.dtype, tol, max_iter), None
         if not isinstance(x, Summary):
             sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
         elif any(given is not None for given in (weights, groups, data)):
             raise TypeError("A summary has no rows: give weights, groups and data to summarize.")
-        if sample and family.definition.profile:
-            result = fit_with_size(mode, sample, settings)
+        event = sample.event if sample else x._event
+        priors = None if prior is None else read_prior(mode, family, event, prior)
+        if sample:
+            result = fit_sample(mode, family, sample, priors, settings)
         else:
-            summary = summarize_sample(mode, family, sample) if sample else adopt(mode, family, x)
-            priors = None if prior is None else read_prior(mode, family, summary._event, prior)
-            result = _fit_summary(mode, summary, priors, settings)
+            result = _fit_summary(mode, adopt(mode, family, x), priors, settings)
         if not mode.traced:
             status = np.asarray(result.status)
             if status.any():

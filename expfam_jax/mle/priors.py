@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, PyTree
 
 from expfam_jax.core import intake
 from expfam_jax.core.broadcasting import Batched, apply, parameters
+from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition
 from expfam_jax.core.family import Family, invert_mean
 from expfam_jax.core.gradients import select
@@ -63,12 +64,23 @@ def blame_prior(mode: Mode, family: Family, prior: Batched, status: np.ndarray) 
 
 def pose(definition: Definition, moments: Moments, prior: Prior | None) -> tuple[Any, ...]:
     """One fit's part of an `inversion.Problem`."""
-    definition = definition.full
-    frame, ends = moments.frame(definition), (moments.low, moments.high)
     mass = jnp.where(moments.count >= 0, moments.mass, jnp.nan)
-    size = jax.tree.map(jnp.abs, moments.statistic)
+    frame, ends = moments.frame(definition.full), (moments.low, moments.high)
+    return pose_in_frame(definition, moments.statistic, frame, ends, mass, prior)
+
+
+def pose_in_frame(
+    definition: Definition,
+    statistic: PyTree,
+    frame: Frame,
+    ends: tuple[Array, Array],
+    mass: Array,
+    prior: Prior | None,
+) -> tuple[Any, ...]:
+    """The same, from the mean of T in a frame and the range of the rows."""
+    definition, size = definition.full, jax.tree.map(jnp.abs, statistic)
     if prior is None:
-        return moments.statistic, size, frame, *ends, mass
+        return statistic, size, frame, *ends, mass
     count = jnp.asarray(prior.count)
     count = jnp.where(jnp.isfinite(count) & (count >= 0), count, jnp.nan)
     total = mass + count
@@ -81,10 +93,10 @@ def pose(definition: Definition, moments: Moments, prior: Prior | None) -> tuple
     magnitudes = jax.tree.map(jnp.abs, (prior.statistic, frame.inverse()))
     imagined_size, _ = restate(definition, magnitudes[0], mass, magnitudes[1])
     size = joined(size, jax.tree.map(jnp.abs, imagined_size))
-    far = jnp.full_like(moments.low, jnp.inf)
+    far = jnp.full_like(ends[0], jnp.inf)
     improper = (
         definition.boundary.reached(prior.statistic, far, -far) if definition.boundary else False
     )
     far = jnp.where(improper, far, jnp.nan)
     low, high = select(count == 0, ends, (far, -far))
-    return joined(moments.statistic, imagined), size, frame, low, high, total
+    return joined(statistic, imagined), size, frame, low, high, total

@@ -24,6 +24,7 @@ from expfam_jax.core.definition import (
 from expfam_jax.core.factors import Columns
 from expfam_jax.core.gradients import gate, nan_unless, select
 from expfam_jax.core.inversion import closed_fit
+from expfam_jax.core.prior import Prior
 from expfam_jax.core.problem import publish
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
@@ -45,6 +46,7 @@ class Fitted(NamedTuple):
     drift: PyTree  # under NO_MLE, one more stride along that way; None if no limit has a density
     free: PyTree  # shaped like η: whether an entry is not redundant
     errors: Params | None = None  # the standard errors, where they needed the rows
+    prior: Prior | None = None
 
 
 def _further(fit: Fitted) -> Fitted:
