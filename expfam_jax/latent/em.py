@@ -1,31 +1,29 @@
 """`em`: maximum likelihood from incomplete data, for a batch of samples."""
 
 import dataclasses
+import functools
 import math
 import operator
 from typing import Any
 
 import jax
 import numpy as np
-from jax import lax
 
 from expfam_jax.core import intake
-from expfam_jax.core.arrangement import Arrangement, flatten
-from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
+from expfam_jax.core.arrangement import Arrangement
+from expfam_jax.core.broadcasting import Batched, batch_shape
 from expfam_jax.core.family import Family
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.status import Status, also_bad, warn_of_failures
 from expfam_jax.core.tiles import Runs
-from expfam_jax.latent import driver, evaluation, information, kernels, reading, search, survey
-from expfam_jax.latent import history as _history
-from expfam_jax.latent.kernels import Plan, Solution
+from expfam_jax.latent import reading
+from expfam_jax.latent.kernels import Plan
 from expfam_jax.latent.model import Model
 from expfam_jax.latent.result import EMResult
+from expfam_jax.latent.solving import DEFAULT_MAX_ITER, Options, Problem, solve
 from expfam_jax.mle.priors import read_prior
 from expfam_jax.mle.sample import NanPolicy, omits, read_groups
-
-DEFAULT_MAX_ITER = 10_000
 
 
 def _flat_prior(mode: Mode, prior: Batched, ndim: int) -> Prior:
@@ -61,27 +59,6 @@ def _explain(model: Model, given: reading.Given, omit: bool, dtype: np.dtype) ->
     cause = next(text for text, rows in causes.items() if rows[bad[0]])
     cause = cause.format(weight=weights[bad[0]], model=model, requirement=model.requirement)
     return f"In row {bad[0]}, x is {x[bad[0]]}, {cause}.{also_bad(bad)}"
-
-
-def _judge_flatness(found: Solution, rate: Any, n: Any, status: Status, xp: Any) -> Solution:
-    """EM also comes to rest where the likelihood is flat, at a saddle, and on a slope too gentle
-    for the floats. n (1 − rate) is how many complete rows the least information is worth.
-    """
-    least, rounding = (1e-4, 1e-12) if rate.dtype.itemsize == 8 else (0.02, 2e-4)
-    converged, gap = found.status == Status.CONVERGED, 1 - rate
-    flat = converged & (abs(gap) * n <= least)
-    blurred = converged & ~flat & (abs(gap) <= rounding)
-    saddle = converged & ~flat & (gap < -rounding)
-    silent = kernels.silence(found, ~(flat | blurred))
-    ending = xp.select(
-        [flat, blurred, saddle],
-        [int(s) for s in (status, Status.IMPRECISE, Status.MAX_ITER)],
-        found.status,
-    )
-    value = xp.where(blurred, np.nan, found.log_likelihood)
-    return jax.tree.map(
-        xp.asarray, silent._replace(status=ending.astype(np.int32), log_likelihood=value)
-    )
 
 
 def em(
@@ -168,56 +145,19 @@ def em(
         allowed = reading.allowed(mode, model, named, ndim)
         if model.has_sequences and named is not None and (mode.traced or not allowed.all()):
             model = dataclasses.replace(model, has_zeros=True)
-        model, rows = (
-            Batched.scalars(model).with_axes(ndim),
-            reading.keep(mode, given, arrangement, batch),
-        )
-        table = arrangement.table(mode, rows, batch, math.prod(model.event))
-        flat_model, flat_init, flat_prior, allowed = flatten(
-            mode,
-            (
-                model,
-                named and named.with_axes(ndim),
-                priors and _flat_prior(mode, priors, ndim),
-                allowed,
-            ),
-            batch,
-        )
-
-        plain = lax.stop_gradient if mode.traced else lambda tree: tree
-        fixed = table._replace(rows=plain(table.rows))
-        kernel = evaluation.kernel(survey.survey, (plan.omit,), model)
-        setting = fixed.map(kernel, plain((flat_model, flat_prior, allowed)))[0]
-        if not (mode.traced or batch or setting.valid[0]):
-            raise ValueError(_explain(given.model, given, plan.omit, mode.dtype))
-        key = jax.random.key(seed) if isinstance(seed, int | np.integer) else seed
-        key = key if key.dtype == np.uint32 else jax.random.key_data(key)
-        bar, path = search.Progress(progress), []
-        task = search.Search(
+        problem = Problem(
             plan,
-            fixed,
-            plain(flat_model),
-            setting,
-            plain(flat_init),
-            mode.xp.asarray(key)[None],
-            driver.default_tol(mode.dtype) if tol is None else tol,
-            max_iter,
-            bar,
-            (lambda runs: path.append(_history.glimpse(runs))) if history else None,
+            batch,
+            arrangement,
+            reading.keep(mode, given, arrangement, batch),
+            Batched.scalars(model).with_axes(ndim),
+            named and named.with_axes(ndim),
+            priors and _flat_prior(mode, priors, ndim),
+            allowed,
         )
-        try:
-            found = search.run(task)
-        finally:
-            bar.close()
-        if model.flat is not None:
-            kernel = evaluation.kernel(information.information, (plan.omit,), model)
-            rate = fixed.map(kernel, (task.model, setting, found.at, found.params))[0].rate
-            found = _judge_flatness(found, rate, setting.n, model.flat, mode.xp)
-        if mode.traced:
-            kernel = evaluation.kernel(kernels.attach, (plan,), model)
-            found = table.map(kernel, (flat_model, flat_prior, setting, found))[0]
-        recorded = _history.assemble(path, flat_model, setting, init is None) if history else None
-        found, setting, recorded = reshape_batch((found, setting, recorded), 1, batch)
+        explain = functools.partial(_explain, given.model, given, plan.omit, mode.dtype)
+        options = Options(seed, tol, max_iter, history, progress)
+        found = solve(mode, problem, options, None if mode.traced or batch else explain)
         if not mode.traced:
             status = np.asarray(found.status)
             if ((status == Status.MAX_ITER) & np.isnan(found.log_likelihood)).all() and status.size:
@@ -226,4 +166,4 @@ def em(
                     "model's domain, under which every row can occur."
                 )
             warn_of_failures(status, labels.name)
-        return mode.output(EMResult(model, found, setting, rows, recorded, arrangement, plan.omit))
+        return mode.output(found)

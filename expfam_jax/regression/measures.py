@@ -1,4 +1,4 @@
-"""Kernels for what is computed on first use: deviances, the log-likelihood and residuals."""
+"""Kernels for what is computed on first use: deviances, the likelihood, residuals, draws."""
 
 import functools
 from typing import Any, Literal, NamedTuple
@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float
 
 from expfam_jax.core.blocks import each
 from expfam_jax.core.form import MeanForm
-from expfam_jax.core.gradients import differentiable
+from expfam_jax.core.gradients import differentiable, select
 from expfam_jax.regression import errors
 from expfam_jax.regression.block import Block, Data, Given, Plan, prepare
 from expfam_jax.regression.errors import Options
@@ -87,6 +87,19 @@ def totals(plan: Plan, options: Options, *block: Any) -> tuple[Measures, None]:
 def without_columns(plan: Plan, *block: Any) -> tuple[tuple[Array, Array], None]:
     """The deviance of the offset alone, and whether the design has a constant column."""
     return _smoothly(_without_columns, plan, *block), None
+
+
+def _draw(block: Block, data: Data, s: Solution, key: Array) -> Float[Array, "n *event"]:
+    fit, precision = block.fit, 1 if block.precision is None else block.precision
+    dispersion = jnp.broadcast_to(s.dispersion / precision, len(data.y))
+    y = fit.model.draw(key, fit.state(fit.rows, s.point), data.y, dispersion)
+    return select(fit.rows.kept, y, data.y)  # a row that was left out stays so
+
+
+def draw(plan: Plan, data: Data, present: Any, per_fit: Any) -> tuple[Array, Array]:
+    """New responses from each fit."""
+    given, solution, key = per_fit
+    return solution.status, each(_draw, prepare(plan, data, present, given), data, solution, key)
 
 
 def by_row(plan: Plan, kind: str, *block: Any) -> tuple[Array, Array]:
