@@ -70,6 +70,11 @@ def _frames_to_caller() -> int:
     return level
 
 
+def warn(message: str) -> None:
+    """Issue a `FitWarning` that points at the user's line."""
+    warnings.warn(message, FitWarning, stacklevel=_frames_to_caller())
+
+
 def also_bad(rows: Int[np.ndarray, " bad"]) -> str:
     """What an error that names the first of these rows adds about the others."""
     others = f" Also bad: {len(rows) - 1:,} more, from row {', row '.join(map(str, rows[1:6]))}."
@@ -97,4 +102,4 @@ def warn_of_failures(
             first = ", ".join(name(tuple(index.tolist())) for index in where[:5])
             more = ", ..." if len(where) > 5 else ""
             lines.append(f"{kind.name}: {len(where):,}, at {first}{more}. {kind.advice}")
-    warnings.warn("\n".join(lines), FitWarning, stacklevel=_frames_to_caller())
+    warn("\n".join(lines))

@@ -63,6 +63,8 @@ def _fit_block(
         problem = Problem(family, *each(pose, family, moments, prior))
         s = inversion.attach(problem, s)
     log_likelihood = each(_log_likelihood, family, moments, problem.target, problem.frame, s)
+    definition = family.definition
+    solves_for_mean = definition.closed_form or definition.minimal and definition.steep
     return Fitted(
         status=s.status,
         n_iter=s.n_iter,
@@ -73,8 +75,9 @@ def _fit_block(
         mass=problem.mass,
         frame=problem.frame,
         local=s.local,
-        drift=None if family.definition.limits_are_spikes else s.drift,
+        drift=None if definition.limits_are_spikes else s.drift,
         free=s.free,
+        target=None if solves_for_mean and not definition.curve else problem.target,
     )
 
 

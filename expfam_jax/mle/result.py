@@ -23,8 +23,10 @@ from expfam_jax.core.labels import Labels, label_columns
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.results import Result, tail_of
 from expfam_jax.core.status import Status
-from expfam_jax.mle import uncertainty
+from expfam_jax.mle import profile, uncertainty
 from expfam_jax.mle.uncertainty import Fitted
+
+_BY_COLUMN = (uncertainty.standard_errors, profile.of_params)
 
 
 class Estimate(NamedTuple):
@@ -138,18 +140,20 @@ class FitResult(NamedResult):
         counts = (mask.sum(tuple(range(ndim, mask.ndim)), dtype=np.int32) for mask in masks)
         return functools.reduce(operator.add, counts)
 
-    def _each_fit(self, mode: Mode, kernel: Callable[..., PyTree], *static: Hashable) -> PyTree:
+    def _each_fit(
+        self, mode: Mode, kernel: Callable[..., PyTree], *static: Hashable, shared: Any = ()
+    ) -> PyTree:
         batch = self.status.shape
         layout = Layout.of(self._fit.local, len(batch))
         definition = self.family.definition
         cost = 2 * layout.size**2 + inversion.expansion_work(definition, layout)
-        if definition.factors is not None and kernel is uncertainty.standard_errors:
+        if definition.factors is not None and kernel in _BY_COLUMN:
             cost = inversion.cost(definition, layout)
         else:
             layout.require_dense()
         fits = jax.tree.map(mode.xp.asarray, (self.family, self._fit))
         fits = reshape_batch(fits, len(batch), (math.prod(batch),))
-        found = map_fits(mode, kernel, fits, cost=cost, static=static)
+        found = map_fits(mode, kernel, fits, cost=cost, static=static, shared=shared)
         return reshape_batch(found, 1, batch)
 
     @property
@@ -163,20 +167,46 @@ class FitResult(NamedResult):
         return self._on_first_use(FitResult._each_fit, uncertainty.covariance_of_eta)
 
     def confint(
-        self, level: float = 0.95, *, scale: Literal["range", "linear"] = "range"
+        self,
+        level: float = 0.95,
+        *,
+        method: Literal["wald", "profile"] = "wald",
+        scale: Literal["range", "linear"] = "range",
     ) -> Params:
-        """Wald intervals for `params`, with the two ends on a last axis.
+        """Intervals for `params`, with the two ends on a last axis.
 
-        By default the interval of a positive parameter is made on the log scale and that of a
-        probability on the logit scale, so each stays in its range. `scale="linear"` gives
+        Wald's interval of a positive parameter is made on the log scale and that of a probability
+        on the logit scale, so each stays in its range. `scale="linear"` gives
         estimate ± z · stderr.
+
+        A profile interval follows the likelihood, with any prior, and is the same on every scale.
+        It also bounds an estimate at the edge, such as a rate of 0, on one side.
         """
+        if method not in ("wald", "profile"):
+            raise ValueError(f"method must be 'wald' or 'profile', not {method!r}.")
         static = (self._in_range(scale),)
         with enter(self) as mode:
+            if method == "profile":
+                roots = mode.floats(normal_quantile(level) * np.array([-1, 1]))
+                return dict(mode.output(self._profile(mode, profile.of_params, shared=(roots,))))
             z = Batched.scalars(mode.dtype.type(normal_quantile(level)))
             both = (self._fit.params, OrderedDict(self.stderr))
             given = (Batched.leading(part, self.status.ndim) for part in both)
             return dict(apply(mode, uncertainty.intervals, self.family, *given, z, static=static))
+
+    def _profile(
+        self, mode: Mode, kernel: Callable[..., PyTree], *static: Hashable, shared: Any
+    ) -> PyTree:
+        """A kernel of `mle.profile`, and a warning of what it did not find."""
+        if self.is_profile:
+            raise ValueError(
+                "With its size free, the negative binomial's likelihood needs the rows, which a "
+                "result does not keep. Use Wald's intervals, or fit with size= to profile the mean."
+            )
+        found = self._each_fit(mode, kernel, *static, shared=shared)
+        if not mode.traced:
+            profile.warn_of_gaps(found, self._fit, self._labels.name)
+        return found
 
     def estimate(self, fn: Callable[[PyTree], PyTree], level: float = 0.95) -> Estimate:
         """Any JAX function of one fit's `eta`, with its standard error and interval."""
@@ -228,6 +258,11 @@ class FitResult(NamedResult):
         return FitResult(family, fit, labels)
 
     @property
+    def is_profile(self) -> bool:
+        """Whether `family` holds an estimate too, as after `negative_binomial()` with no size."""
+        return self._fit.errors is not None
+
+    @property
     def _title(self) -> str:
-        """The family as it was given. After a profile, `family` holds an estimate as well."""
-        return repr(self.family) if self._fit.errors is None else f"{self.family.name}()"
+        """The family as it was given."""
+        return f"{self.family.name}()" if self.is_profile else repr(self.family)

@@ -46,6 +46,7 @@ class Fitted(NamedTuple):
     drift: PyTree  # under NO_MLE, one more stride along that way; None if no limit has a density
     free: PyTree  # shaped like η: whether an entry is not redundant
     errors: Params | None = None  # the standard errors, where they needed the rows
+    target: PyTree = None  # the mean of T in the frame, where it need not be ∇A at `local`
     prior: Prior | None = None
 
 
@@ -121,7 +122,8 @@ def _delta_method(
     )
 
 
-def _errors_by_column(factors: Any, fit: Fitted) -> Params:
+def by_column(function: Callable[[Defined, Fitted], Params], factors: Any, fit: Fitted) -> Params:
+    """A function of a block of fits, applied to each of their independent columns alone."""
     columns = Columns.of(factors, fit.local)
 
     def of_part(family: Defined, part: Fitted) -> Params:
@@ -129,7 +131,7 @@ def _errors_by_column(factors: Any, fit: Fitted) -> Params:
         sound = (part.status == Status.NO_MLE) & jax.vmap(all_finite)((part.eta, part.params))
         drift = None if family.definition.limits_are_spikes else part.drift
         status = jnp.where(sound, Status.CONVERGED, part.status)
-        return standard_errors(family, part._replace(status=status, drift=drift))
+        return function(family, part._replace(status=status, drift=drift))
 
     fields = (
         *map(columns.shared, (fit.status, fit.n_iter)),
@@ -138,6 +140,8 @@ def _errors_by_column(factors: Any, fit: Fitted) -> Params:
         *map(columns.shared, (fit.log_likelihood, fit.n, fit.mass)),
         columns.events(fit.frame),
         *map(columns.naturals, (fit.local, fit.drift, fit.free)),
+        columns.shared(None),
+        columns.shared(None) if fit.target is None else columns.naturals(fit.target),
     )
     return columns.join_named(list(map(of_part, columns.families(factors), map(Fitted, *fields))))
 
@@ -146,7 +150,7 @@ def standard_errors(family: Defined, fit: Fitted) -> Params:
     if fit.errors is not None:
         return fit.errors
     if family.definition.factors is not None:
-        return _errors_by_column(family.definition.factors, fit)
+        return by_column(standard_errors, family.definition.factors, fit)
     errors = _delta_method(lambda params, _: params, family, fit)
     at_edge = jax.tree.map(lambda p: (p == 0) | (p == 1) | ~jnp.isfinite(p), fit.params)
     cleared = jax.tree.map(lambda e, edge: jnp.where(edge, jnp.nan, e), errors, at_edge)

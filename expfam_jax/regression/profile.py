@@ -1,6 +1,5 @@
 """Profile-likelihood intervals: where holding a coefficient costs a given drop in likelihood."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,15 +10,14 @@ from jaxtyping import Array, Bool, Float, Int
 from expfam_jax.core.blocks import each
 from expfam_jax.core.runs import Table, take
 from expfam_jax.core.status import Status
+from expfam_jax.numerics.crossings import crossings
 from expfam_jax.regression import errors, stages
 from expfam_jax.regression.block import Data, Given, Plan, model_of, prepare
 from expfam_jax.regression.solution import Solution
 from expfam_jax.regression.thorough import thorough
 
 _Ends = Float[np.ndarray, " ends"]
-
-_MAX_TRIALS = 100
-_FARTHEST = 1e9  # Wald half-widths: a profile that is still low there has no end
+_Places = Int[np.ndarray, " ends"]
 
 
 def _hold(
@@ -65,81 +63,71 @@ def _least_loss(plan: Plan, data: Data, present: Any, per_fit: Any) -> tuple[Arr
     ), None
 
 
-def _crossings(excess: Callable[[_Ends], _Ends], bounded: np.ndarray, tolerance: _Ends) -> _Ends:
-    """The zeros of rising functions, which are −1 at 0 if `bounded` and should be near 0 at 1."""
-    low, high = np.where(bounded, 0.0, -np.inf), np.full(len(bounded), np.inf)
-    last, last_value = np.where(bounded, 0.0, np.nan), np.full(len(bounded), -1.0)
-    trial, found = np.where(bounded, 1.0, 0.0), np.full(len(bounded), np.nan)
-    going = np.ones(len(bounded), bool)
-    for count in range(_MAX_TRIALS):
-        value = excess(trial)  # for all, since a call of another size would compile
-        low, high = np.where(value < 0, trial, low), np.where(value < 0, high, trial)
-        secant = trial - value * (trial - last) / (value - last_value)
-        reach = 1 + 2 * np.abs(trial)
-        halfway = np.where(
-            np.isinf(high), low + reach, np.where(np.isinf(low), high - reach, low / 2 + high / 2)
-        )
-        trusted = (secant > low) & (secant < high) & (np.abs(secant - trial) < reach)
-        closed = high - low <= tolerance * np.maximum(np.abs(trial), 0.01)
-        done = going & ((np.abs(value) <= tolerance) | closed | (np.abs(trial) > _FARTHEST))
-        answer = np.where(
-            np.abs(trial) > _FARTHEST, trial * np.inf, np.where(trusted, secant, trial)
-        )
-        found = np.where(done & ~np.isnan(value), answer, found)
-        going &= ~done & ~np.isnan(value)
-        if not going.any():
-            break
-        following = np.where(trusted & (count < 8 or count % 2 == 0), secant, halfway)
-        last, last_value, trial = trial, value, np.where(going, following, bounded)
-    return found
+class Profiles:
+    """The profiles of the coefficients of a flat batch of fits."""
 
+    def __init__(self, plan: Plan, table: Table, given: Given, solution: Solution) -> None:
+        self._solution, self._given = jax.tree.map(np.asarray, solution), given
+        self._table = table._replace(rows=table.rows._replace(limit=None))
+        static = (plan._replace(size=None),)
+        self._kernel = stages.kernel(_least_loss, static, self._table, given, False)
+        self._unit = self._solution.dispersion if plan.estimated else np.ones_like(solution.n)
 
-def intervals(
-    plan: Plan, table: Table, given: Given, solution: Solution, quantile: Float[np.ndarray, " fits"]
-) -> Float[np.ndarray, "fits d 2"]:
-    s, table = (
-        jax.tree.map(np.asarray, solution),
-        table._replace(rows=table.rows._replace(limit=None)),
-    )
-    fitted = (
-        (s.status < Status.IMPRECISE)[:, None] & s.kept & (s.dispersion * quantile >= 0)[:, None]
-    )
-    ends = np.where(fitted[..., None], np.array([-np.inf, np.inf], s.coef.dtype), np.nan)
-    ends = np.where(fitted[..., None] & (s.stderr == 0)[..., None], s.coef[..., None], ends)
-    # An infinite estimate is one end of its own interval, and one without a sign has no ends.
-    inward = ~np.isnan(s.coef)[..., None] & (ends != s.coef[..., None])
-    fit, index, end = np.nonzero(fitted[..., None] & inward)
-    if not len(fit):
-        return ends
-    kernel = stages.kernel(_least_loss, (plan._replace(size=None),), table, given, False)
-
-    def loss(index: np.ndarray, value: _Ends) -> _Ends:
+    def _loss(self, fit: _Places, index: _Places, value: _Ends) -> _Ends:
+        s = self._solution
         holding = s.kept[fit], index.astype(np.int32), value.astype(s.coef.dtype)
-        return np.asarray(table.map(kernel, (take(given, fit), *holding), fit)[0], float)
+        found = self._table.map(self._kernel, (take(self._given, fit), *holding), fit)[0]
+        return np.asarray(found, float) / self._unit[fit]
 
-    coef, unit = (
-        s.coef[fit, index],
-        (s.dispersion if plan.estimated else np.ones_like(s.n))[fit],
-    )
-    x, bounded = np.abs(np.asarray(table.rows.x)), np.isfinite(coef)
-    typical = np.resize(x.sum((0, 1)) / np.maximum((x != 0).sum((0, 1)), 1), s.coef.shape[1])
-    # Without a standard error, a stride is a part of a typical predictor.
-    predictor = np.abs(np.nan_to_num(s.coef, posinf=0, neginf=0)) @ typical
-    stride = (
-        quantile[fit] * s.stderr[fit, index],
-        predictor[fit] / 4 / typical[index] * bounded,
-        1 / typical[index],
-    )
-    step = np.select([part > 0 for part in stride], stride) * (2 * end - 1)
-    origin, least = np.where(bounded, coef, 0), loss(np.full_like(index, -1), 0 * step)
+    def _least(self, fit: _Places) -> _Ends:
+        return self._loss(fit, np.full_like(fit, -1), np.zeros(len(fit)))
 
-    def excess(distance: _Ends) -> _Ends:
-        rise = np.maximum(loss(index, origin + distance * step) - least, 0)
-        return np.sqrt(2 * rise / unit) / quantile[fit] - 1
+    def fall(self, index: int, values: Float[np.ndarray, "fits points"]) -> np.ndarray:
+        """How far the log-likelihood falls with one coefficient held at each of these values."""
+        known = np.isfinite(values)
+        if not known.any():
+            return np.full(values.shape, np.nan)
+        fit = np.arange(len(values)).repeat(values.shape[1])
+        held = self._loss(fit, np.full_like(fit, index), np.where(known, values, 0).ravel())
+        fall = np.maximum(held - self._least(fit), 0).reshape(values.shape)
+        return np.where(known, fall, np.nan)
 
-    with np.errstate(all="ignore"):
-        tolerance = 64 * np.finfo(s.coef.dtype).eps * (1 + np.abs(least) / unit)
-        ends[fit, index, end] = origin + step * _crossings(
-            excess, bounded, np.maximum(tolerance, 1e-7)
+    def _strides(self, fit: _Places, index: _Places, quantile: _Ends) -> _Ends:
+        """Wald's half-widths; without a standard error, a part of a typical predictor."""
+        s, x = self._solution, np.abs(np.asarray(self._table.rows.x))
+        typical = np.resize(x.sum((0, 1)) / np.maximum((x != 0).sum((0, 1)), 1), s.coef.shape[1])
+        predictor = np.abs(np.nan_to_num(s.coef, posinf=0, neginf=0)) @ typical
+        stride = (
+            quantile * s.stderr[fit, index],
+            predictor[fit] / 4 / typical[index] * np.isfinite(s.coef[fit, index]),
+            1 / typical[index],
         )
-    return ends
+        return np.select([part > 0 for part in stride], stride)
+
+    def intervals(
+        self, quantile: Float[np.ndarray, " fits"], wanted: Bool[np.ndarray, " d"] | bool = True
+    ) -> Float[np.ndarray, "fits d 2"]:
+        s = self._solution
+        fitted = (s.status < Status.IMPRECISE) & (s.dispersion * quantile >= 0)
+        fitted = (fitted[:, None] & s.kept & wanted)[..., None]
+        ends = np.where(fitted, np.array([-np.inf, np.inf], s.coef.dtype), np.nan)
+        ends = np.where(fitted & (s.stderr == 0)[..., None], s.coef[..., None], ends)
+        # An infinite estimate is one end of its own interval, and one without a sign has no ends.
+        inward = ~np.isnan(s.coef)[..., None] & (ends != s.coef[..., None])
+        fit, index, end = np.nonzero(fitted & inward)
+        if not len(fit):
+            return ends
+        bounded = np.isfinite(s.coef[fit, index])
+        step = self._strides(fit, index, quantile[fit]) * (2 * end - 1)
+        origin, least = np.where(bounded, s.coef[fit, index], 0), self._least(fit)
+
+        def excess(distance: _Ends, *_: Any) -> tuple[_Ends, None]:
+            # For all the ends, since a call of another size would compile.
+            rise = np.maximum(self._loss(fit, index, origin + distance * step) - least, 0)
+            return np.sqrt(2 * rise) / quantile[fit] - 1, None
+
+        with np.errstate(all="ignore"):
+            tolerance = np.maximum(64 * np.finfo(s.coef.dtype).eps * (1 + np.abs(least)), 1e-7)
+            distance, _ = crossings(excess, np.ones_like(bounded), bounded, tolerance)
+            ends[fit, index, end] = origin + step * distance
+        return ends

@@ -72,6 +72,11 @@ class GLMResult(Result):
         """Of a multinomial response. `coef` has a row for each but the first."""
         return self._problem.about.classes
 
+    @property
+    def has_sandwich(self) -> bool:
+        """Whether `cov` is a sandwich, which does not trust the model's variance."""
+        return self._problem.about.options.cov != "model" or self._problem.data.cluster is not None
+
     def _by_coefficient(self, flat: Any) -> Any:
         """An array whose first axis after the batch runs over the padded coefficients."""
         batch, k, width = (
@@ -216,21 +221,22 @@ class GLMResult(Result):
         """
         one_of("method", method, ("wald", "profile"))
         with enter(self) as mode:
-            quantile, about = self._quantile(mode, level), self._problem.about
+            quantile = self._quantile(mode, level)
             if method == "wald":
                 half = self._spread(mode.xp.asarray(quantile)) * self.stderr
                 return mode.output(mode.xp.stack([self.coef - half, self.coef + half], -1))
-            if mode.traced:
-                raise TypeError("Profile intervals cannot be computed inside jit, vmap or grad.")
-            if about.options.cov != "model" or self._problem.data.cluster is not None:
-                raise ValueError(
-                    "A profile trusts the likelihood, and a sandwich does not. Use one."
-                )
             batch = self.status.shape
-            solution, quantile = flatten(mode, (self._solution, quantile), batch)
-            table, given = self._problem.table(mode, batch)
-            ends = profile.intervals(about.plan, table, given, solution, np.asarray(quantile))
+            ends = self._profiles(mode).intervals(np.ravel(quantile))
             return mode.output(mode.xp.asarray(self._by_coefficient(reshape_batch(ends, 1, batch))))
+
+    def _profiles(self, mode: Mode) -> profile.Profiles:
+        batch, about = self.status.shape, self._problem.about
+        if mode.traced:
+            raise TypeError("Profile intervals cannot be computed inside jit, vmap or grad.")
+        if about.options.cov != "model" or self._problem.data.cluster is not None:
+            raise ValueError("A profile trusts the likelihood, and a sandwich does not. Use one.")
+        table, given = self._problem.table(mode, batch)
+        return profile.Profiles(about.plan, table, given, flatten(mode, self._solution, batch))
 
     def _by_row(self, kind: str) -> Any:
         with enter(self) as mode:
