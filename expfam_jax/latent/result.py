@@ -58,6 +58,7 @@ class EMResult(NamedResult):
     _history: History | None
     _arrangement: Arrangement = dataclasses.field(metadata=STATIC)
     _omit: bool = dataclasses.field(metadata=STATIC)
+    _accelerated: bool = dataclasses.field(default=True, metadata=STATIC)
 
     @property
     def _labels(self) -> Labels:
@@ -213,4 +214,5 @@ class EMResult(NamedResult):
         arrangement, rows, (*parts, history) = self._arrangement.part(
             key, self.status.shape, self._rows, per_fit
         )
-        return EMResult(*parts, rows, history, arrangement, self._omit)  # type: ignore[call-arg]
+        static = arrangement, self._omit, self._accelerated
+        return EMResult(*parts, rows, history, *static)  # type: ignore[call-arg]

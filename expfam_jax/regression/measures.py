@@ -64,6 +64,8 @@ def _by_row(kind: str, block: Block, data: Data, given: Given, s: Solution) -> F
         found = (t - mean) / with_slope(model.mean, state)[1]
     elif kind == "pearson":
         found = root * model.pearson(state, t)
+    elif kind == "information":
+        found = root**2 * model.information(state)[0]
     else:
         found = t - mean if kind == "response" else mean
     return jnp.where(fit.rows.kept & ~jnp.isnan(s.point).any(), found, jnp.nan).T
@@ -103,5 +105,5 @@ def draw(plan: Plan, data: Data, present: Any, per_fit: Any) -> tuple[Array, Arr
 
 
 def by_row(plan: Plan, kind: str, *block: Any) -> tuple[Array, Array]:
-    """A residual of this kind for each row, or else its mean."""
+    """A residual of this kind for each row, or else its mean or its information."""
     return block[2][1].status, _smoothly(functools.partial(_by_row, kind), plan, *block)
