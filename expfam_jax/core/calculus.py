@@ -16,7 +16,7 @@ from expfam_jax.numerics.quadrature.chart import Chart
 def _frame_around(definition: Definition, eta: PyTree) -> Frame | None:
     """A frame that puts the distribution near 0 or 1, if ⟨η, T⟩ and A can both be huge."""
     centring = definition.centring
-    if centring is None or not (definition.closed_form or definition.reframe):
+    if centring is None or not has_own_frame(definition):
         return None
     location = centring.location(definition.params(eta))
     return frame_of(centring.without_stretch(), location, location, location)
@@ -38,6 +38,11 @@ def centred(
         zero = jnp.zeros((), ravel(eta).dtype)
         return definition, eta, Frame(zero, zero + 1)
     return definition.within(frame), _into(definition, frame, eta), frame
+
+
+def has_own_frame(definition: Definition) -> bool:
+    """Whether `centred` moves the distribution."""
+    return bool(definition.centring and (definition.closed_form or definition.reframe))
 
 
 def on_tangent(definition: Definition, change: PyTree, theta: PyTree) -> Float[Array, ""]:
