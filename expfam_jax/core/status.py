@@ -85,6 +85,16 @@ def index_name(index: tuple[int, ...]) -> str:
     return repr(index[0] if len(index) == 1 else index)
 
 
+def warn_of_some(
+    failed: np.ndarray, message: str, name: Callable[[tuple[int, ...]], str] = index_name
+) -> None:
+    """Issue `message` if any fit `failed`. In a batch, its `{which}` counts and names them."""
+    if len(where := np.argwhere(failed)):
+        first = ", ".join(name(tuple(index.tolist())) for index in where[:5] if failed.ndim)
+        which = f" for {len(where):,} of {failed.size:,} fits, first at {first}"
+        warn(message.format(which=which * bool(failed.ndim)))
+
+
 def warn_of_failures(
     status: Int[np.ndarray, "*batch"], name: Callable[[tuple[int, ...]], str] = index_name
 ) -> None:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import Defined, Definition, Layout, ravel
 from expfam_jax.core.problem import publish
-from expfam_jax.core.status import Status, index_name, warn
+from expfam_jax.core.status import Status, warn_of_some
 from expfam_jax.core.support import Circle, Sphere
 from expfam_jax.mle.extremes import Quantity, extreme
 from expfam_jax.mle.region import PerFit, Region
@@ -22,23 +22,21 @@ from expfam_jax.mle.uncertainty import Fitted, by_column
 from expfam_jax.numerics.linalg import entrywise
 
 MAX_PARAMETERS = 128  # every end of every entry takes some twenty dense Hessians
+_NOT_FOUND = (
+    "A part of the profile was not found{which}, and is NaN. The quantity may be undefined or not "
+    "smooth in the likelihood region, or rounding may hide it: try float64."
+)
 
 _Roots = Float[Array, " roots"]
 _Curve = Float[Array, "fits roots"]
 
 
-def warn_of_gaps(found: PyTree, fit: Fitted, name: Callable[..., str] = index_name) -> None:
+def warn_of_gaps(found: PyTree, fit: Fitted, name: Callable[..., str]) -> None:
     """`fit` has warned of its own failures. These are the fits that only the profile fails on."""
     status = np.asarray(fit.status)
     sound = (status <= Status.NO_MLE) & np.isfinite(fit.log_likelihood)
     gaps = [np.isnan(a).any(tuple(range(status.ndim, a.ndim))) for a in jax.tree.leaves(found)]
-    if len(where := np.argwhere(sound & np.any(gaps, axis=0))):
-        first = ", ".join(name(tuple(index.tolist())) for index in where[:5])
-        which = f" for {len(where):,} of {status.size:,} fits, first {first}" * bool(status.ndim)
-        warn(
-            f"A part of the profile was not found{which}, and is NaN. The quantity may be undefined "
-            "or not smooth in the likelihood region, or rounding may hide it: try float64."
-        )
+    warn_of_some(sound & np.any(gaps, axis=0), _NOT_FOUND, name)
 
 
 def _region(family: Defined, fit: Fitted) -> Region:
