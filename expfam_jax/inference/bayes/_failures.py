@@ -1,0 +1,48 @@
+"""Saying why a posterior, or one of its numbers, is missing."""
+
+import warnings
+
+import numpy as np
+from jaxtyping import Bool, Int
+
+from expfam_jax.core.labels import Labels
+from expfam_jax.core.status import FitWarning, Status, _frames_to_caller
+
+_OF_STATUS = {
+    Status.NO_MLE: (
+        "The posterior is improper, or its mode is on the edge of the domain. Add rows, or use a "
+        "proper prior."
+    ),
+    Status.IMPRECISE: (
+        "Rounding would show in the posterior. Use float64, or centre and rescale the data. "
+        "method='laplace' also needs a smooth mode."
+    ),
+    Status.MAX_ITER: "No mode was found. Is the prior finite anywhere near the data?",
+}
+NO_EVIDENCE = (
+    "There is no evidence: the prior is improper, as with a count of 0 or a statistic on the edge "
+    "of its range, or it cannot be integrated in this dtype."
+)
+UNRESOLVED = (
+    "Some numbers are NaN. They do not exist, as for the mean of a heavy tail or a named parameter "
+    "that is not defined for every η, or quadrature could not resolve them in this dtype."
+)
+
+
+def reasons(status: Int[np.ndarray, "*batch"]) -> dict[str, Bool[np.ndarray, "*batch"]]:
+    kinds = [Status(kind) for kind in np.unique(status) if kind]
+    return {f"{kind.name}: {_OF_STATUS.get(kind, kind.advice)}": status == kind for kind in kinds}
+
+
+def warn(failures: dict[str, Bool[np.ndarray, "*batch"]], labels: Labels) -> None:
+    """One `FitWarning`, with each reason and the first of the fits that it concerns."""
+    lines = []
+    for reason, failed in failures.items():
+        if failed.ndim and (places := np.argwhere(failed)).size:
+            first = ", ".join(labels.name(tuple(place.tolist())) for place in places[:5])
+            more = ", ..." * (len(places) > 5)
+            lines.append(f"{len(places):,} of {failed.size:,}, at {first}{more}. {reason}")
+        elif failed.any():
+            lines.append(reason)
+    if lines:
+        warnings.warn("\n".join(lines), FitWarning, stacklevel=_frames_to_caller())
