@@ -9,7 +9,7 @@ from pathlib import Path
 import jax
 
 import expfam_jax as ef
-from benchmarks import catalogue, em, fit, fresh, glm, report
+from benchmarks import catalogue, em, fit, fresh, glm, inference, report
 from benchmarks.harness import measure
 
 
@@ -20,7 +20,7 @@ def main(selected: list[str]) -> None:
         for name in (() if selected else fresh.NOTES)
     ]
     timings = []
-    for job in (*fit.JOBS, *glm.JOBS, *em.JOBS):
+    for job in (*fit.JOBS, *glm.JOBS, *em.JOBS, *inference.JOBS):
         if selected and not any(part in job.name for part in selected):
             continue
         if find_spec(job.needs) is None:

@@ -43,6 +43,7 @@ class ExponentialSum(Unframed):
     rate2: Any = None
 
     restarts = len(_SPLITS)
+    draws_observed = True
 
     def __repr__(self) -> str:
         return "exponential_sum()" if self.rate2 is None else f"exponential_sum(rate2={self.rate2})"

@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from expfam_jax.core.centring import Params
 from expfam_jax.core.family import Family
@@ -77,15 +77,24 @@ class HiddenMarkov(Mixture):
         return chains.viterbi(at.logs, jnp.where(rows.weight > 0, logs, 0).T, rows.first > 0)
 
     def draw(self, at: At, key: PRNGKeyArray, n: int) -> tuple[Array, Array]:
+        return self._draw_sequences(at, key, jnp.arange(n) == 0)
+
+    def redraw(self, at: At, key: PRNGKeyArray, rows: Rows) -> Float[Array, "n *event"]:
+        return self._draw_sequences(at, key, rows.first > 0)[0]
+
+    def _draw_sequences(
+        self, at: At, key: PRNGKeyArray, begins: Bool[Array, " n"]
+    ) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
         edges = jnp.exp(at.logs).cumsum(1)
 
-        def move(row: Array, uniform: Array) -> tuple[Array, Array]:
-            state = (edges[row, :-1] <= uniform * edges[row, -1]).sum(dtype=jnp.int32)
-            return state + 1, state
+        def move(last: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            row = jnp.where(step[0], 0, last + 1)
+            state = (edges[row, :-1] <= step[1] * edges[row, -1]).sum(dtype=jnp.int32)
+            return state, state
 
-        _, states = lax.scan(move, jnp.int32(0), jax.random.uniform(first, (n,), edges.dtype))
-        return self._draw_from(at, second, states)
+        uniform = jax.random.uniform(first, begins.shape, edges.dtype)
+        return self._draw_from(at, second, lax.scan(move, jnp.int32(0), (begins, uniform))[1])
 
     def join(self, named: Params, probabilities: Float[Array, "k_and_1 k"]) -> Params:
         return {"initial": probabilities[0], "transition": probabilities[1:]} | named

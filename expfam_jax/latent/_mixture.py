@@ -35,6 +35,7 @@ class Mixture(Model):
     probabilities = ("weights",)
     restarts = 16
     own_frames = True
+    draws_observed = True
 
     def __repr__(self) -> str:
         return f"mixture({self.family!r}, k={self.k})"

@@ -179,8 +179,12 @@ class LatentModel(Unframed):
     def is_possible(self, x: Array) -> Bool[Array, ""]:
         return jnp.isfinite(x).all() & jnp.isfinite(self.base(x))
 
+    @property
+    def log_base_measure(self) -> Callable[[Array], Any] | None:
+        return self._functions[2]
+
     def base(self, x: Array) -> Float[Array, ""]:
-        return cast(self._functions[2](x) if self._functions[2] else 0.0, x)
+        return cast(self.log_base_measure(x) if self.log_base_measure else 0.0, x)
 
     def log_prob(self, eta: PyTree, frame: Frame, x: Array) -> Float[Array, ""]:
         value = cast(self._functions[0](eta, x), x)

@@ -177,7 +177,7 @@ def _arrival(
     EM's step is 1 − rate of the distance that is left, and may hide a rate slower than any seen.
     """
     double = residual.dtype.itemsize == 8
-    wanted = jnp.where(tol > 0, tol, default_tol(residual.dtype))
+    wanted = jnp.where(tol > 0, tol, default_distance(residual.dtype))
     distance = residual * lax.rsqrt(jnp.clip(gap, 1e-8, 1e-4 if double else 1e-2))
     # The bound on the rounding is loose, so only a long wait can show a large residual to be such.
     stalled = (residual <= rounding) & (idle >= jnp.where(residual <= wanted, 1, 25) * _PATIENCE)
@@ -263,7 +263,7 @@ def _step(
     return lax.cond(anywhere(move), moved, lambda: following)
 
 
-def default_tol(dtype: Any) -> float:
+def default_distance(dtype: Any) -> float:
     return 1e-5 if np.dtype(dtype).itemsize == 8 else 0.01
 
 

@@ -43,6 +43,7 @@ class Model:
     has_sequences: ClassVar[bool] = False
     has_gaps: ClassVar[bool] = False  # NaN is data, and a row of nothing else is left out
     takes_intervals: ClassVar[bool] = False
+    draws_observed: ClassVar[bool] = False  # and not complete data
     flat: ClassVar[Status | None] = None  # the status of a fit whose likelihood ends up flat
 
     def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
@@ -69,6 +70,10 @@ class Model:
     def draw(self, at: At, key: PRNGKeyArray, n: int) -> tuple[Array, Array]:
         """Rows, and the member that each came from."""
         return self._draw_from(at, key, jnp.zeros(n, jnp.int32))
+
+    def redraw(self, at: At, key: PRNGKeyArray, rows: Rows) -> Float[Array, "n *event"]:
+        """New observed rows in the place of these."""
+        return self.draw(at, key, len(rows.x))[0]
 
     def _draw_from(self, at: At, key: PRNGKeyArray, states: Array) -> tuple[Array, Array]:
         def add_member(x: Array, given: Any) -> tuple[Array, None]:

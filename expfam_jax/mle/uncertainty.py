@@ -54,7 +54,7 @@ def _further(fit: Fitted) -> Fitted:
     return fit._replace(local=jax.tree.map(jnp.add, fit.local, fit.drift))
 
 
-def _linearise(
+def linearise(
     quantity: Callable[[Params, PyTree], PyTree], family: Defined, fit: Fitted
 ) -> tuple[Any, list[Vector], Matrix]:
     """The gradients of `quantity(params, eta)` in some coordinates, and n times their covariance.
@@ -96,7 +96,7 @@ def _delta_method(
     family = gate(fit.status == Status.CONVERGED, family)
 
     def at(fit: Fitted) -> PyTree:
-        structure, gradients, covariance = _linearise(quantity, family, fit)
+        structure, gradients, covariance = linearise(quantity, family, fit)
 
         def error(gradient: Vector) -> Array:
             # A variance can overflow where its square root does not.
@@ -159,7 +159,7 @@ def standard_errors(family: Defined, fit: Fitted) -> Params:
 
 def covariance_of_eta(family: Defined, fit: Fitted) -> Float[Array, "fits d d"]:
     family = gate(fit.status == Status.CONVERGED, family)
-    _, [gradients], covariance = _linearise(lambda _, eta: ravel(eta), family, fit)
+    _, [gradients], covariance = linearise(lambda _, eta: ravel(eta), family, fit)
     weighted = linalg.stack(linalg.times(covariance, gradients))
     product = jnp.einsum("dif,djf->fij", linalg.stack(gradients), weighted)
     product = (product + product.mT) / (2 * fit.mass[:, None, None])

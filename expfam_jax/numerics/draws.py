@@ -6,8 +6,9 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax, random
-from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, UInt32
 
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.gamma import stirling_error
@@ -19,6 +20,12 @@ Shape = tuple[int, ...]
 _MAX_ROUNDS = 400  # at least one in four is accepted, so only a bad parameter gets here
 _LOG_SERIES = tuple((-1) ** (k + 1) / k for k in range(4, 14))
 _TEAM = 16  # entries that share one proposal in each round after the first
+
+
+def key_data(seed: PRNGKeyArray | int) -> UInt32[Array, " words"]:
+    """An integer seed or a JAX key, as plain numbers that can be sliced and padded like others."""
+    key = random.key(seed) if isinstance(seed, int | np.integer) else seed
+    return key if key.dtype == np.uint32 else random.key_data(key)
 
 
 def open_uniform(key: PRNGKeyArray, shape: Shape, like: Array) -> Float[Array, "*shape"]:

@@ -48,7 +48,8 @@ def _ridge(mode: Mode, l2: Any, names: tuple[str, ...]) -> Any:
     return mode.xp.broadcast_to(l2, (*l2.shape[:-1], len(names)))
 
 
-def _solve(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> GLMResult:
+def solve(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> GLMResult:
+    """`glm` for arguments that have been laid out. It neither raises for bad data nor warns."""
     (table, given), (plan, options, *_) = problem.table(mode, batch), problem.about
     solution, limit = stages.solve(plan, table, given)
     table = table._replace(rows=table.rows._replace(limit=limit))
@@ -175,8 +176,9 @@ def glm(
             inputs.coding,
             classes,
             offset if isinstance(offset, str) else offset is not None,
+            dispersion is not None and not plan.size and getattr(form, "dispersion", 1) is not None,
         )
-        result = _solve(mode, Problem(laid_out, given, about), batch)
+        result = solve(mode, Problem(laid_out, given, about), batch)
         if not mode.traced:
             status = np.asarray(result.status)
             if status.ndim == 0 and status == Status.BAD_DATA:

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from expfam_jax.core.broadcasting import layout_of
+from expfam_jax.core.calculus import sample
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Mean, MeanForm
@@ -278,6 +279,12 @@ class Declared(Scalar):
     def saturated(self, y: Array, t: ByRow, dispersion: Array) -> Float[Array, " n"]:
         return self.form.saturated(t[0], jnp.broadcast_to(dispersion, t[0].shape))
 
+    def draw(self, key: PRNGKeyArray, z: ByRow, y: Array, dispersion: Array) -> Array:
+        """New responses, shaped like y."""
+        if self.form.sampler is None:
+            raise TypeError(f"To draw responses, the MeanForm of {self.family!r} needs a sampler.")
+        return self.form.sampler(key, self.mean(z)[0], dispersion)
+
     def _scoring(self, z: ByRow, mean: ByRow, t: ByRow) -> tuple[ByRow, Weights]:
         if not self.canonical:
             return super()._scoring(z, mean, t)
@@ -370,6 +377,12 @@ class Derived(Scalar):
         short = jnp.abs(middle / first - 1) < jnp.finfo(t.dtype).eps ** 0.25
         simpson = (eta - best) ** 2 * (first / 6 + middle / 3)
         return jnp.where(jnp.isinf(z), 0, jnp.where(short, simpson, jnp.maximum(direct, 0)))[0]
+
+    def draw(self, key: PRNGKeyArray, z: ByRow, y: Array, dispersion: Array) -> Array:
+        layout, definition = layout_of(self.family, self.event), self.family.definition
+        return jax.vmap(lambda key, eta: sample(definition, (), key, layout.unravel(eta)))(
+            jax.random.split(key, len(y)), self._eta(z).T
+        )
 
     def saturated(self, y: Array, t: ByRow, dispersion: Array) -> Float[Array, " n"]:
         best = self._invert(t[0])

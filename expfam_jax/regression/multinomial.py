@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories, weigh
@@ -82,6 +82,12 @@ class Multinomial:
     def saturated(self, y: Array, t: _ByClass, dispersion: Array) -> Float[Array, " n"]:
         counts, total = t / dispersion, 1 / dispersion
         return log_poisson(counts, counts).sum(0) - log_poisson(total, total)
+
+    def draw(self, key: PRNGKeyArray, logits: _ByClass, y: Array, dispersion: Array) -> Array:
+        if y.ndim == 1:
+            return jax.random.categorical(key, logits, axis=0).astype(y.dtype)
+        trials = jnp.round(1 / dispersion)
+        return jax.random.multinomial(key, trials, self.mean(logits).T, dtype=y.dtype)
 
     def centre(self, mean: Float[Array, "k 1"], size: Array) -> Centre:
         mean = jnp.where(mean > 0, mean, 0.01)

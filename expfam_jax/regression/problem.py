@@ -26,6 +26,7 @@ class Description(NamedTuple):
     coding: Coding | None
     classes: tuple[Any, ...] | None  # of a multinomial response
     offset: str | bool  # whether one was passed, or the column that it was
+    quasi: bool
 
     @property
     def labels(self) -> Labels:

@@ -77,6 +77,11 @@ class GLMResult(Result):
         """Whether `cov` is a sandwich, which does not trust the model's variance."""
         return self._problem.about.options.cov != "model" or self._problem.data.cluster is not None
 
+    @property
+    def is_quasi(self) -> bool:
+        """Whether `dispersion=` has overruled the family's own, which leaves no likelihood."""
+        return self._problem.about.quasi
+
     def _by_coefficient(self, flat: Any) -> Any:
         """An array whose first axis after the batch runs over the padded coefficients."""
         batch, k, width = (
@@ -96,6 +101,12 @@ class GLMResult(Result):
     def stderr(self) -> _PerCoefficient:
         return self._by_coefficient(self._solution.stderr)
 
+    def _covariance_root(self, mode: Mode) -> Float[Any, "*batch d _"]:
+        s, size = jax.tree.map(mode.xp.asarray, self._solution), self._problem.predictors
+        root = mode.xp.where(mode.xp.isnan(s.stderr)[..., None], np.nan, s.spread)
+        shape = *self.status.shape, size * len(self.names), root.shape[-1]
+        return self._by_coefficient(root).reshape(shape)
+
     @property
     def cov(self) -> Float[Array, "*batch d d"]:
         """Of the flattened `coef`; NaN in the row and column of one that has no error."""
@@ -104,11 +115,7 @@ class GLMResult(Result):
             jax.default_matmul_precision("highest"),
             np.errstate(all="ignore"),
         ):
-            s, xp = jax.tree.map(mode.xp.asarray, self._solution), mode.xp
-            root = self._by_coefficient(xp.where(xp.isnan(s.stderr)[..., None], np.nan, s.spread))
-            root = root.reshape(
-                *self.status.shape, self._problem.predictors * len(self.names), root.shape[-1]
-            )
+            root = self._covariance_root(mode)
             return mode.output(root @ root.mT)
 
     @property
@@ -233,7 +240,7 @@ class GLMResult(Result):
         batch, about = self.status.shape, self._problem.about
         if mode.traced:
             raise TypeError("Profile intervals cannot be computed inside jit, vmap or grad.")
-        if about.options.cov != "model" or self._problem.data.cluster is not None:
+        if self.has_sandwich:
             raise ValueError("A profile trusts the likelihood, and a sandwich does not. Use one.")
         table, given = self._problem.table(mode, batch)
         return profile.Profiles(about.plan, table, given, flatten(mode, self._solution, batch))

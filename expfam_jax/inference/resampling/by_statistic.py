@@ -1,0 +1,122 @@
+"""Resamples of a plain fit, of which only the mean of T is ever held."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax, random
+from jaxtyping import Array, Float, Int, PyTree
+
+from expfam_jax.core import calculus, inversion, measure
+from expfam_jax.core.batching import map_fits
+from expfam_jax.core.broadcasting import layout_of, reshape_batch
+from expfam_jax.core.definition import Definition, each
+from expfam_jax.core.family import Family
+from expfam_jax.core.gradients import select
+from expfam_jax.core.mode import Mode
+from expfam_jax.core.problem import Problem
+from expfam_jax.inference.resampling.refits import Key, Refits
+from expfam_jax.mle.priors import pose_in_frame
+from expfam_jax.mle.result import FitResult
+from expfam_jax.mle.uncertainty import Fitted
+from expfam_jax.numerics.linalg import add_along
+from expfam_jax.numerics.loops import anywhere
+
+_LANES = 40  # resamples drawn side by side: it divides the usual counts, and fills the vector units
+
+_Drawn = tuple[PyTree, tuple[Array, Array]]  # the mean of T in the frame, and the range of the rows
+
+
+def _rows_in_a_step(definition: Definition) -> int:
+    """Without a sampler, each step first lays out the density."""
+    return 16 if definition.sampler else 128
+
+
+def _by_rows(definition: Definition, fit: Fitted, key: Key, n: Float[Array, ""]) -> _Drawn:
+    rows = _rows_in_a_step(definition)
+
+    def draw(step: Array) -> Float[Array, "rows lanes *event"]:
+        return calculus.sample(definition, (rows, _LANES), random.fold_in(key, step), fit.local)
+
+    def add(state: Any) -> Any:
+        step, totals, lost, low, high = state
+        x, wanted = lax.optimization_barrier(draw(step)), step * rows + jnp.arange(rows) < n
+        terms = jax.vmap(jax.vmap(definition.T))(x)
+        terms = select(wanted, terms, jax.tree.map(lambda _: 0, terms))
+        # Kahan's sum, since float32 would stop counting at some millions of rows.
+        more = jax.tree.map(lambda t, lost: add_along(t, 0) - lost, terms, lost)
+        sums = lax.optimization_barrier(jax.tree.map(jnp.add, totals, more))
+        lost = jax.tree.map(lambda new, old, more: (new - old) - more, sums, totals, more)
+        low = functools.reduce(jnp.minimum, select(wanted, x, jnp.inf), low)
+        high = functools.reduce(jnp.maximum, select(wanted, x, -jnp.inf), high)
+        return step + 1, sums, lost, low, high
+
+    far = jnp.full((_LANES, *fit.frame.shift.shape), jnp.inf, n.dtype)
+    zeros = jax.tree.map(jnp.zeros_like, jax.vmap(definition.T)(far))
+    _, totals, _, low, high = lax.while_loop(
+        lambda state: anywhere(state[0] * rows < n), add, (0 * n, zeros, zeros, far, -far)
+    )
+    constant = (low == high).reshape(_LANES, -1).all(1)
+    means = jax.tree.map(lambda total: total / n, totals)
+    ends = tuple(fit.frame.shift + fit.frame.scale * end for end in (low, high))
+    return select(constant, jax.vmap(definition.T)(low), means), ends  # type: ignore[return-value]
+
+
+def _pose(given: Definition, fit: Fitted, key: Key) -> tuple[Any, ...]:
+    """One fit's part of a problem, for each of the lanes."""
+    definition = given.within(fit.frame)
+    # Where a row holds several trials, it is the trials that count.
+    n = fit.mass - (0 if fit.prior is None else fit.prior.count) if given.exposure else fit.n
+    n = jnp.round(n)
+    if definition.mean_sampler is None:
+        means, ends = _by_rows(definition, fit, key, n)
+    else:
+        means = definition.mean_sampler(key, definition.eta(fit.local), n, (_LANES,))
+        far = jnp.full((_LANES, *fit.frame.shift.shape), jnp.inf, n.dtype)
+        ends = far, -far
+    return jax.vmap(lambda t, ends: pose_in_frame(given, t, fit.frame, ends, n, fit.prior))(
+        means, ends
+    )
+
+
+def _resample(
+    family: Family, fit: Fitted, streams: Int[Array, "units 2"], key: Key, settings: Any
+) -> Refits:
+    keys = jax.vmap(lambda pair: random.fold_in(random.fold_in(key, pair[0]), pair[1]))(streams)
+    lanes = reshape_batch(each(_pose, family, fit, keys), 2, (len(keys) * _LANES,))
+    family = jax.tree.map(lambda leaf: leaf.repeat(_LANES), family)
+    s = inversion.solve(Problem(family, *lanes), *settings)
+    return reshape_batch(Refits(s.status, s.params, s.eta), 1, (len(keys), _LANES))
+
+
+def _pick(source: PyTree, streams: Int[np.ndarray, "units 2"]) -> tuple[PyTree, ...]:
+    return *jax.tree.map(lambda a: a[streams[:, 0]], source), streams
+
+
+def refit(
+    mode: Mode, fits: FitResult, chosen: Int[np.ndarray, " chosen"], count: int, key: Key
+) -> Refits:
+    """Of the chosen fits of a flat batch. They take least time in the order of their sizes."""
+    definition, event = fits.family.definition, fits._fit.frame.shift.shape[1:]
+    if definition.exposure and not definition.mean_sampler:
+        raise TypeError("A family with an exposure= needs a mean_sampler= to be resampled.")
+    layout, turns = layout_of(fits.family, event), -(-count // _LANES)
+    cost = _LANES * inversion.cost(definition, layout)
+    if not definition.mean_sampler:
+        cost += _LANES * _rows_in_a_step(definition) * max(layout.size, 4)
+        cost += 0 if definition.sampler else 16 * measure.WORK
+    streams = np.stack([chosen.repeat(turns), np.tile(np.arange(turns), len(chosen))], 1)
+    needed = fits._fit._replace(params=None, eta=None, drift=None, free=None)
+    found = map_fits(
+        mode,
+        _resample,
+        (streams.astype(np.int32),),
+        cost=cost,
+        shared=(key, inversion.settings(mode.dtype, None, inversion.DEFAULT_MAX_ITER)),
+        gather=_pick,
+        source=(fits.family, needed),
+    )
+    found = reshape_batch(found, 2, (len(chosen), turns * _LANES))
+    return jax.tree.map(lambda a: np.asarray(a)[:, :count], found)

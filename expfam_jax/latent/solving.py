@@ -1,0 +1,109 @@
+"""From rows that have been read and laid out to the result of EM."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import lax
+
+from expfam_jax.core.arrangement import Arrangement, flatten
+from expfam_jax.core.broadcasting import reshape_batch
+from expfam_jax.core.centring import Params
+from expfam_jax.core.mode import Mode
+from expfam_jax.core.prior import Prior
+from expfam_jax.core.status import Status
+from expfam_jax.latent import driver, evaluation, history, information, kernels, search, survey
+from expfam_jax.latent.kernels import Plan, Solution
+from expfam_jax.latent.model import Model
+from expfam_jax.latent.records import Rows
+from expfam_jax.latent.result import EMResult
+from expfam_jax.numerics.draws import key_data
+
+DEFAULT_MAX_ITER = 10_000
+
+
+class Problem(NamedTuple):
+    """Each leaf leads with axes that broadcast against the batch; in `rows`, less its groups."""
+
+    plan: Plan
+    batch: tuple[int, ...]
+    arrangement: Arrangement
+    rows: Rows
+    model: Model
+    init: Params | None
+    prior: Prior | None  # with its statistic flattened
+    allowed: Any  # the probabilities that are not held at 0
+
+
+class Options(NamedTuple):
+    seed: Any = 0
+    tol: float | None = None
+    max_iter: int = DEFAULT_MAX_ITER
+    history: bool = False
+    progress: bool = False
+
+
+def _judge_flatness(found: Solution, rate: Any, n: Any, status: Status, xp: Any) -> Solution:
+    """EM also comes to rest where the likelihood is flat, at a saddle, and on a slope too gentle
+    for the floats. n (1 − rate) is how many complete rows the least information is worth.
+    """
+    least, rounding = (1e-4, 1e-12) if rate.dtype.itemsize == 8 else (0.02, 2e-4)
+    converged, gap = found.status == Status.CONVERGED, 1 - rate
+    flat = converged & (abs(gap) * n <= least)
+    blurred = converged & ~flat & (abs(gap) <= rounding)
+    saddle = converged & ~flat & (gap < -rounding)
+    silent = kernels.silence(found, ~(flat | blurred))
+    ending = xp.select(
+        [flat, blurred, saddle],
+        [int(s) for s in (status, Status.IMPRECISE, Status.MAX_ITER)],
+        found.status,
+    )
+    value = xp.where(blurred, np.nan, found.log_likelihood)
+    return jax.tree.map(
+        xp.asarray, silent._replace(status=ending.astype(np.int32), log_likelihood=value)
+    )
+
+
+def solve(
+    mode: Mode, problem: Problem, options: Options, explain: Callable[[], str] | None = None
+) -> EMResult:
+    """Given `explain`, bad data in the first fit raises with its text."""
+    plan, batch, arrangement, rows, given_model, *_ = problem
+    table = arrangement.table(mode, rows, batch, math.prod(given_model.event))
+    model, init, prior, allowed = flatten(mode, problem[4:], batch)
+    plain = lax.stop_gradient if mode.traced else lambda tree: tree
+    fixed = table._replace(rows=plain(table.rows))
+    kernel = evaluation.kernel(survey.survey, (plan.omit,), model)
+    setting = fixed.map(kernel, plain((model, prior, allowed)))[0]
+    if explain and not setting.valid[0]:
+        raise ValueError(explain())
+    bar, path = search.Progress(options.progress), []
+    task = search.Search(
+        plan,
+        fixed,
+        plain(model),
+        setting,
+        plain(init),
+        mode.xp.asarray(key_data(options.seed))[None],
+        driver.default_distance(mode.dtype) if options.tol is None else options.tol,
+        options.max_iter,
+        bar,
+        (lambda runs: path.append(history.glimpse(runs))) if options.history else None,
+    )
+    try:
+        found = search.run(task)
+    finally:
+        bar.close()
+    if model.flat is not None:
+        kernel = evaluation.kernel(information.information, (plan.omit,), model)
+        rate = fixed.map(kernel, (task.model, setting, found.at, found.params))[0].rate
+        found = _judge_flatness(found, rate, setting.n, model.flat, mode.xp)
+    if mode.traced:
+        kernel = evaluation.kernel(kernels.attach, (plan,), model)
+        found = table.map(kernel, (model, prior, setting, found))[0]
+    recorded = history.assemble(path, model, setting, init is None) if options.history else None
+    found, setting, recorded = reshape_batch((found, setting, recorded), 1, batch)
+    static = arrangement, plan.omit, plan.accelerate
+    return EMResult(given_model, found, setting, rows, recorded, *static)

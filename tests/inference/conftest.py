@@ -1,0 +1,1 @@
+from tests.compiling import _compile_quickly  # noqa: F401

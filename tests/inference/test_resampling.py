@@ -1,0 +1,172 @@
+"""The bootstrap and goodness of fit, against exact distributions and SciPy."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import expfam_jax as ef
+from expfam_jax.inference import bootstrap, goodness_of_fit
+from tests.slow import needs_every_family
+
+F = ef.families
+
+
+def assert_follows(draws, distribution):
+    assert stats.kstest(np.asarray(draws, float), distribution.cdf).pvalue > 1e-3
+
+
+@pytest.mark.parametrize(("offset", "unit"), [(1e3, 1), (0, 1e-12)])
+def test_a_normals_refits_have_their_exact_distribution(rng, precision, offset, unit):
+    result = ef.fit(F.normal(), precision(offset + unit * rng.normal(size=8)))
+    mean, variance = map(float, result.params.values())
+    found = bootstrap(result, 9999, seed=1)
+    assert found.params["mean"].dtype == result.n.dtype
+    assert_follows(found.params["mean"], stats.norm(mean, np.sqrt(variance / 8)))
+    assert_follows(found.params["variance"], stats.chi2(7, scale=variance / 8))
+    np.testing.assert_allclose(found.bias["variance"], -variance / 8, 0.15)
+    np.testing.assert_allclose(found.stderr["variance"], variance * np.sqrt(14) / 8, 0.05)
+
+
+def test_bca_nearly_gives_the_exact_interval_that_percentiles_miss(rng):
+    x = rng.exponential(size=10)
+    found = bootstrap(ef.fit(F.exponential(), x), 99_999)
+    exact = stats.gamma(10).ppf([0.025, 0.975]) / x.sum()
+    np.testing.assert_allclose(found.confint()["rate"], exact, 0.03)
+    assert (found.confint(method="percentile")["rate"] > 1.15 * exact).all()
+    mean = found.estimate(lambda eta: -1 / eta)
+    np.testing.assert_allclose([mean.value, mean.high, mean.low], [x.mean(), *1 / exact], 0.03)
+
+
+def test_ragged_groups_match_a_loop_over_scipy(rng, precision):
+    sizes = [7, 40, 3]
+    x, labels = np.r_[rng.gamma(2.0, size=47), 5, 5, 5], np.repeat(list("abc"), sizes)
+    with pytest.warns(ef.FitWarning):
+        result = ef.fit(F.gamma(), precision(x), groups=labels)
+    found = bootstrap(result, 2000)
+    for k, size in enumerate(sizes[:2]):
+        draws = rng.gamma(float(result.params["shape"][k]), size=(2000, size))
+        shapes = [stats.gamma.fit(row, floc=0)[0] for row in draws]
+        assert stats.ks_2samp(found.params["shape"][k], shapes).pvalue > 1e-3
+    table = found.to_frame()
+    assert table[["group", "parameter"]].values.tolist()[1:3] == [["a", "rate"], ["b", "shape"]]
+    assert table["low"].isna().tolist() == [False] * 4 + [True] * 2
+    np.testing.assert_array_equal(bootstrap(result, 2000).params["rate"], found.params["rate"])
+
+
+DIRECT = [
+    (F.poisson(), [0, 2, 7]),
+    (F.binomial(5), [5, 4, 5]),
+    (F.inverse_gaussian(), [1, 2, 7]),
+    (F.multinomial(3), [[1, 2, 3], [0, 4, 1], [2, 0, 0]]),
+    (F.geometric(), [1, 2, 7]),
+    (F.negative_binomial(2.5), [0, 2, 7]),
+    (F.categorical(3), [0, 1, 2, 2]),
+    (F.log_normal(), [1, 2, 7]),
+    (F.normal(variance=3), [1, 2, 7]),
+    (F.pareto(0.5), [1, 2, 7]),
+    (F.laplace(), [1, -2, 7]),
+    (F.maxwell(), [1, 2, 7]),
+]
+
+
+@pytest.mark.parametrize(("family", "x"), DIRECT, ids=[family.name for family, _ in DIRECT])
+def test_a_mean_that_is_drawn_directly_has_the_moments_of_t(family, x, request):
+    needs_every_family(request, (family, x) not in DIRECT[:4])
+    eta = ef.fit(family, x).eta
+    with jax.enable_x64():
+        draw = jax.jit(lambda key, eta, n: family.definition.mean_sampler(key, eta, n, (100_000,)))
+        means = np.column_stack(jax.tree.leaves(draw(jax.random.key(0), eta, 6.0)))
+    spread = np.sqrt(np.diagonal(family.fisher(eta)) / 6)
+    expected = np.hstack(jax.tree.leaves(family.mean(eta)))
+    assert (abs(means.mean(0) - expected) < 0.015 * spread).all()
+    np.testing.assert_allclose(means.std(0), spread, 0.02)
+
+
+def test_limits_count_as_estimates_and_a_prior_is_kept():
+    found = bootstrap(ef.fit(F.poisson(), [0, 0, 1]), 4000)
+    assert np.mean(found.status == ef.Status.NO_MLE) == pytest.approx(np.exp(-1), abs=0.03)
+    assert found.confint()["rate"][0] == 0
+    shrunk = bootstrap(ef.fit(F.poisson(), [0, 0, 1], prior=ef.Prior(2.0, 1)), 4000)
+    assert shrunk.params["rate"].min() == pytest.approx(2 / 4)
+    assert shrunk.stderr["rate"] == pytest.approx(np.sqrt(3 * 0.75) / 4, 0.05)
+    with pytest.raises(ValueError, match="at least 199 resamples"):
+        bootstrap(ef.fit(F.poisson(), [0, 0, 1]), 100).confint(0.99)
+
+
+def test_a_regression_keeps_its_design_and_repeats_its_weighted_rows(rng):
+    X, weights = np.column_stack([np.ones(12), rng.normal(size=12)]), np.arange(12) % 4
+    result = ef.glm(F.normal(), X, rng.normal(size=12), weights=weights)
+    found = bootstrap(result, 4000)
+    assert_follows(found.params["coef"][:, 1], stats.norm(result.coef[1], result.stderr[1]))
+    assert_follows(found.params["dispersion"], stats.chi2(16, scale=result.dispersion / 16))
+    assert found.to_frame()["parameter"].tolist() == [*result.names, "dispersion"]
+
+
+def test_a_mixtures_errors_match_its_information(rng):
+    x = np.r_[rng.poisson(2, 150), rng.poisson(12, 100)]
+    start = {"weights": [0.5, 0.5], "rate": [1.0, 9.0]}
+    result = ef.em(ef.latent.mixture(F.poisson(), 2), x, init=start)
+    found = bootstrap(result, 500)
+    for name in start:
+        np.testing.assert_allclose(found.stderr[name], result.stderr[name], 0.12)
+
+
+@pytest.mark.parametrize("statistic", ["ad", "cvm", "ks"])
+def test_goodness_of_fit_matches_scipy(statistic, rng, request):
+    needs_every_family(request, statistic == "cvm")
+    x, labels = rng.gamma(9.0, size=60), np.arange(60) % 3 > 0
+    table = pd.DataFrame({"x": x, "label": labels})
+    result = ef.fit(F.log_normal(), "x", groups="label", data=table)
+    found = goodness_of_fit(result, "x", data=table, statistic=statistic, n=4999)
+    for k in (0, 1):
+        rows = np.log(x[labels == k])
+        expected = stats.monte_carlo_test(
+            rows, rng.standard_normal, DISTANCES[statistic], n_resamples=4999, alternative="greater"
+        )
+        assert found.statistic[k] == pytest.approx(expected.statistic, 1e-8)
+        assert found.pvalue[k] == pytest.approx(expected.pvalue, abs=0.035)
+
+
+def _anderson(z, axis):
+    z, n = np.sort(stats.zscore(z, axis), axis), z.shape[axis]
+    logs = stats.norm.logcdf(z) + stats.norm.logsf(z[..., ::-1])
+    return -n - ((2 * np.arange(n) + 1) * logs).mean(axis)
+
+
+DISTANCES = {
+    "ad": _anderson,
+    "cvm": lambda z, axis: stats.cramervonmises(stats.zscore(z, axis), "norm", axis=axis).statistic,
+    "ks": lambda z, axis: (
+        stats.ks_1samp(stats.zscore(z, axis), stats.norm.cdf, axis=axis).statistic
+    ),
+}
+
+
+def test_counts_are_rejected_as_often_as_promised_and_when_they_should_be(rng):
+    x = np.vstack([rng.poisson(3, (2000, 40)), rng.negative_binomial(1, 0.1, (1, 40))])
+    found = goodness_of_fit(ef.fit(F.poisson(), x), x, n=39)
+    assert 0.035 < np.mean(found.pvalue[:-1] <= 0.05) < 0.065
+    assert found.pvalue[-1] == 1 / 40
+
+
+def test_vectors_are_tested_by_the_spread_of_their_log_density(rng):
+    x = jnp.asarray(np.stack([rng.standard_t(df, (200, 2)) for df in (1e9, 3)]))
+    found = goodness_of_fit(ef.fit(F.multivariate_normal(), x), x, n=199)
+    white = np.linalg.solve(np.linalg.cholesky(np.cov(x[0].T, ddof=0)), (x[0] - x[0].mean(0)).T)
+    assert found.statistic[0] == pytest.approx(((white**2).sum(0) / 2).var(), 1e-3)
+    assert found.pvalue[0] > 0.05 > found.pvalue[1]
+
+
+def test_weights_are_repeated_rows_and_other_data_are_refused():
+    x, weights = np.array([0, 1, 2, 5]), np.array([3, 6, 0, 2])
+    result = ef.fit(F.poisson(), x, weights=weights)
+    found = goodness_of_fit(result, x, weights=weights, n=39)
+    assert found.statistic == goodness_of_fit(result, x.repeat(weights), n=39).statistic
+    for other, message in [(x, "4 rows for a fit to 11"), (np.arange(11), "likelihood is another")]:
+        with pytest.raises(ValueError, match=message):
+            goodness_of_fit(result, other, n=39)
+    with pytest.raises(ValueError, match="whole number"):
+        goodness_of_fit(result, x, weights=weights + 0.5, n=39)
