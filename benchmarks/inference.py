@@ -50,7 +50,7 @@ def _bootstrap() -> Contest:
         rng, ends = np.random.default_rng(0), []
         for x in groups():
             shape, _, scale = stats.gamma.fit(x, floc=0)
-            draws = stats.gamma.rvs(shape, 0, scale, (RESAMPLES, len(x)), rng)
+            draws = stats.gamma.rvs(shape, 0, scale, (RESAMPLES, len(x)), random_state=rng)
             refits = [stats.gamma.fit(row, floc=0) for row in draws]
             ends.append(np.quantile(refits, [0.025, 0.975], axis=0, method="weibull")[:, 0])
         return (np.array(ends),)
