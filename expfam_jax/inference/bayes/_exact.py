@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 from expfam_jax import families
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition
+from expfam_jax.core.factors import numbered, of_column
 from expfam_jax.core.family import Family, Recipe
 from expfam_jax.inference.bayes._standard import (
     gamma_quantile,
@@ -187,6 +188,30 @@ class Columns(NamedTuple):
         return self._each(lambda law, key: law.draw(key), keys)
 
 
+class Product(NamedTuple):
+    """Independent columns of several families."""
+
+    laws: list[Any]
+
+    def log_density(self, eta: PyTree) -> Array:
+        return sum(law.log_density(part) for law, part in zip(self.laws, eta, strict=True))
+
+    def ends(self, q: _Pair) -> Params:
+        return numbered([law.ends(q) for law in self.laws])
+
+    def mean(self) -> Params:
+        return numbered([law.mean() for law in self.laws])
+
+    def draw(self, key: PRNGKeyArray) -> Params:
+        return numbered([law.draw(random.fold_in(key, k)) for k, law in enumerate(self.laws)])
+
+
+def _of_factors(family: Family, mode: Params, count: Array) -> Columns | Product:
+    if isinstance(factors := family.definition.factors, Family):
+        return Columns(factors, mode, count)
+    return Product([exact_law(part, of_column(mode, k), count) for k, part in enumerate(factors)])
+
+
 _LAWS: dict[Any, Callable[..., Any]] = {
     families.poisson: _of_rate,
     families.pareto: functools.partial(_of_scale, edge=-1.0),
@@ -203,8 +228,9 @@ _LAWS: dict[Any, Callable[..., Any]] = {
 
 
 def _maker(family: Family) -> Callable[..., Any] | None:
-    if isinstance(column := family.definition.factors, Family) and _maker(column):
-        return lambda _, *given: Columns(column, *given)
+    if (factors := family.definition.factors) is not None:
+        parts = factors if isinstance(factors, tuple) else (factors,)
+        return _of_factors if all(map(_maker, parts)) else None
     return _LAWS.get(family._source.factory) if isinstance(family._source, Recipe) else None
 
 

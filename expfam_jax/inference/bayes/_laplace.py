@@ -24,8 +24,8 @@ class Laplace(NamedTuple):
 
     def log_total(self) -> Float[Array, ""]:
         target = self.target
-        widths = jnp.diagonal(target.root) * math.sqrt(2 * math.pi)  # type: ignore[arg-type]
-        return target.prior_at(target.peak) + jnp.log(widths).sum()
+        normal = target.layout.size * math.log(2 * math.pi) / 2
+        return target.prior_at(target.peak) + target.log_volume + normal
 
     def _params(self, z: Float[Array, " d"]) -> Params:
         return self.target.params(self.target.point(z))

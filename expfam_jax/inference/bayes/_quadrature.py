@@ -1,7 +1,5 @@
 """A posterior of one or two parameters by quadrature: a line, or a line of lines."""
 
-import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,16 +11,21 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from expfam_jax.core.centring import Params
-from expfam_jax.core.definition import Layout, ravel
+from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import nan_unless
+from expfam_jax.inference.bayes._charts import (
+    Chart,
+    LogDensity,
+    has_named_charts,
+    named_chart,
+    natural_chart,
+)
 from expfam_jax.inference.bayes._panels import Doubts, Grid, Mass, Panels, integrate
 from expfam_jax.inference.bayes._target import Point, Target
 from expfam_jax.numerics.draws import open_uniform
 
 MAX_PARAMETERS = 2
 MOST_NOISE = 0.01  # in the log-density, where the mass is
-
-LogDensity = Callable[[Point], tuple[Array, Array]]  # with its rounding
 
 # The first panels. A density that may have several humps is searched more closely.
 _EDGES = {
@@ -76,82 +79,8 @@ def diverges(mass: Mass) -> Bool[Array, ""]:
     return (mass.doubts.rim > 0.01) | (mass.doubts.noise > 0.25)
 
 
-class _Chart(NamedTuple):
-    """Coordinates z in which the density is about standardised."""
-
-    log_density: LogDensity
-    values: Callable[[Array], Float[Array, " entries"]]  # the named ones that z[0] alone decides
-    log_volume: Array
-
-
-@dataclasses.dataclass(frozen=True)
-class Quadrature:
+class Quadrature(NamedTuple):
     target: Target
-
-    def _named(self, point: Point) -> Float[Array, " entries"]:
-        return ravel(self.target.params(point))
-
-    @functools.cached_property
-    def _named_layout(self) -> Layout:
-        return Layout.of(self.target.definition.params(self.target.peak))
-
-    @property
-    def _natural_chart(self) -> _Chart:
-        return _Chart(
-            lambda z: self.target.log_density(self.target.point(z)),
-            lambda z: self._named(self.target.point(z[None])),
-            jnp.log(jnp.diagonal(self.target.root)).sum(),  # type: ignore[arg-type]
-        )
-
-    def _named_chart(self, first: Array) -> _Chart:
-        """The two named parameters, a positive one by its logarithm, with this one `first`."""
-        target, layout, dtype = self.target, self._named_layout, self.target.mass.dtype
-        ranges, params = dict(target.definition.ranges), target.definition.params(target.peak)
-        positive = np.array(
-            [ranges.get(name) == "positive" for name in params for _ in ravel(params[name])]
-        )
-        order = jnp.stack([first, 1 - first])
-
-        def named(y: Point) -> Point:
-            return jnp.where(positive, jnp.exp(y * positive), y)
-
-        def natural(y: Point) -> Point:
-            return ravel(target.definition.natural(layout.unravel(named(y))))
-
-        def coordinates(z: Point) -> Point:
-            values = self._named(self.target.point(z))
-            return jnp.where(positive, jnp.log(values), values)
-
-        beside = jnp.full(2, 0.1, dtype)  # polar coordinates are singular at a mode of 0
-        centre, (u, v) = coordinates(beside), jax.jacfwd(coordinates)(beside)[order]
-        width = jnp.hypot(*u)
-        lean, rest = (u / width * v).sum(), jnp.abs(u[0] * v[1] - u[1] * v[0]) / width
-        turned = jax.vmap(natural)(centre + 2 * math.pi * jnp.eye(2, dtype=dtype)) - natural(centre)
-        half_turned = jax.vmap(natural)(centre + math.pi * jnp.eye(2, dtype=dtype)) - natural(
-            centre
-        )
-        is_angle = jnp.abs(turned).sum(1) < 1e-4 * jnp.abs(half_turned).sum(1)
-        is_angle &= ~positive & jnp.isfinite(half_turned).all(1)
-        middle = coordinates(0 * beside)
-
-        def place(z: Point) -> Point:
-            return centre + jnp.stack([width * z[0], lean * z[0] + rest * z[1]])[order]
-
-        def log_density(z: Point) -> tuple[Array, Array]:
-            y = place(z)
-            eta, ((a, b), (c, d)) = natural(y), jax.jacfwd(natural)(y)
-            log, noise = target.log_density(eta)
-            log += jnp.log(jnp.abs(a * d - b * c))
-            # Each η must count once, though an angle comes round and a sign may be lost.
-            again = jnp.where(
-                is_angle, jnp.abs(y - middle) > math.pi, self._named(eta) * named(y) < 0
-            )
-            return jnp.where(jnp.isfinite(log) & ~again.any(), log, -jnp.inf), noise
-
-        def values(z: Array) -> Array:
-            return named(place(jnp.stack([z, 0 * z])))[first, None]
-
-        return _Chart(log_density, values, jnp.log(width) + jnp.log(rest))
 
     def _panels(self, log_density: LogDensity) -> Panels:
         target = self.target
@@ -160,39 +89,37 @@ class Quadrature:
         )
 
     def total(self) -> Mass:
-        chart = self._natural_chart
+        chart = natural_chart(self.target)
         mass = self._panels(chart.log_density).total()
         return mass._replace(log=mass.log + chart.log_volume)
 
-    def _by_entry(self, ask: Callable[[_Chart], tuple[Array, Array]], log_total: Array) -> Params:
+    def _by_entry(self, ask: Callable[[Chart], tuple[Array, Array]], log_total: Array) -> Params:
         """`ask(chart)` gives an answer for each of its values, and the log of the mass it saw."""
         if self.target.layout.size == 1:
-            return self._unravel(ask(self._natural_chart)[0] + 0 * log_total)
+            return self._unravel(ask(natural_chart(self.target))[0] + 0 * log_total)
 
         def one(first: Array) -> Array:
-            found, log = ask(chart := self._named_chart(first))
+            found, log = ask(chart := named_chart(self.target, first))
             # The domain of η may outgrow the named parameters, as under truncation.
             noise = self.target.log_density(ravel(self.target.peak))[1]
             covered = jnp.abs(log + chart.log_volume - log_total) < 4 * (_allowed(log) + noise)
             return nan_unless(covered, found[0])
 
-        return self._unravel(lax.map(one, jnp.arange(2)))
+        return self._unravel(lax.map(one, jnp.arange(self.target.named_layout.size)))
 
     def _unravel(self, flat: Float[Array, "entries *ends"]) -> Params:
-        unravel = self._named_layout.unravel
+        unravel = self.target.named_layout.unravel
         return unravel(flat) if flat.ndim == 1 else jax.vmap(unravel, -1, -1)(flat)
 
     @property
     def _has_chart(self) -> bool:
-        definition = self.target.definition
-        invertible = definition.to_natural is not None or definition.to_params is None
-        return self.target.layout.size == 1 or invertible and self._named_layout.size == 2
+        return self.target.layout.size == 1 or has_named_charts(self.target)
 
     def ends(self, q: Float[Array, "2"], log_total: Array) -> Params:
         if not self._has_chart:
             return self._unravel(jnp.quantile(self._on_lattice(), q, axis=0).T + 0 * log_total)
 
-        def ask(chart: _Chart) -> tuple[Array, Array]:
+        def ask(chart: Chart) -> tuple[Array, Array]:
             panels = self._panels(chart.log_density)
             further = jnp.array([1e-5, 1 - 1e-5], q.dtype)
             z, mass = panels.quantile(jnp.concatenate([q, further])), panels.total()
@@ -207,7 +134,7 @@ class Quadrature:
         if not self._has_chart:
             return self._unravel(self._on_lattice().mean(0) + 0 * log_total)
 
-        def ask(chart: _Chart) -> tuple[Array, Array]:
+        def ask(chart: Chart) -> tuple[Array, Array]:
             centre, slope = jax.jvp(chart.values, (0 * log_total,), (jnp.ones_like(log_total),))
             unit = jnp.abs(centre) + jnp.abs(slope) + jnp.finfo(centre.dtype).tiny
 
@@ -231,7 +158,7 @@ class Quadrature:
 
     def _from_uniforms(self, u: Float[Array, "n d"]) -> Float[Array, "n d"]:
         """By the first coordinate's quantile, and then that of the second given the first."""
-        log_density, lowest = self._natural_chart.log_density, jnp.asarray(-jnp.inf, u.dtype)
+        log_density, lowest = natural_chart(self.target).log_density, jnp.asarray(-jnp.inf, u.dtype)
         panels = self._panels(log_density)
 
         def one(u: Point) -> Point:
@@ -244,9 +171,11 @@ class Quadrature:
         return lax.map(one, u, batch_size=_LINES_AT_ONCE)
 
     def _on_lattice(self) -> Float[Array, "points entries"]:
+        """Evenly spread draws, for named parameters that cannot be coordinates."""
         count, stride = _LATTICE
         u = (np.arange(count)[:, None] * [1, stride] % count + 0.5) / count
-        return jax.vmap(self._named)(self._from_uniforms(jnp.asarray(u, self.target.mass.dtype)))
+        points = self._from_uniforms(jnp.asarray(u, self.target.mass.dtype))
+        return jax.vmap(lambda point: ravel(self.target.params(point)))(points)
 
     def draws(self, key: PRNGKeyArray, n: int, log_total: Array) -> Params:
         u = open_uniform(key, (n, self.target.layout.size), self.target.mass)

@@ -65,6 +65,16 @@ class Target:
         return Layout.of(self.peak)
 
     @property
+    def named_layout(self) -> Layout:
+        return Layout.of(self.definition.params(self.peak))
+
+    @property
+    def log_volume(self) -> Float[Array, ""]:
+        """Of a unit of the standardised coordinates."""
+        assert self.root is not None
+        return jnp.log(jnp.diagonal(self.root)).sum()
+
+    @property
     def is_concave(self) -> bool:
         return self.log_prior is None and self.family.definition.curve is None
 
@@ -76,8 +86,11 @@ class Target:
         """At these standardised coordinates. The first entry depends on the first of them alone."""
         return ravel(self.peak) + (self.root * z).sum(1)
 
+    def _held(self, point: Point) -> PyTree:
+        return self.layout.unravel(jnp.where(ravel(self.free), point, ravel(self.peak)))
+
     def params(self, point: Point) -> Params:
-        return self.definition.params(self.layout.unravel(point))
+        return self.definition.params(self._held(point))
 
     def prior_at(self, point: PyTree) -> Float[Array, ""]:
         """The user's log-prior, as a density in the frame's η."""
@@ -105,11 +118,10 @@ class Target:
 
     def log_density(self, point: Point) -> tuple[Float[Array, ""], Float[Array, ""]]:
         """Up to a constant, and −inf outside the domain; then its rounding."""
-        free, peak = ravel(self.free), ravel(self.peak)
-        at = self.layout.unravel(jnp.where(free, point, peak))
+        at = self._held(point)
         (tilt, noise), prior = self.tilt(at), self.prior_at(at)
         # The density is flat along a redundant entry, so any proper one may stand in there.
-        value = tilt + prior - (jnp.where(free, 0, point - peak) ** 2).sum() / 2
+        value = tilt + prior - ((point - ravel(at)) ** 2).sum() / 2
         noise += jnp.finfo(point.dtype).eps * jnp.abs(prior)
         return jnp.where(jnp.isfinite(value), value, -jnp.inf), noise
 
