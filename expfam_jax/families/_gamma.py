@@ -39,7 +39,7 @@ _BY_MEAN = MeanForm(
 )
 
 
-def _rough_shape(gap: Array) -> Array:
+def rough_shape(gap: Array) -> Array:
     """Within 6e-7 for a shape above 0.2, where Newton's method then needs a single trial."""
     # From gap = log a − ψ(a) ≈ (3a + 1) / (a (6a + 1)).
     rough = (3 - gap + jnp.sqrt((gap - 3) ** 2 + 24 * gap)) / (12 * gap)
@@ -87,7 +87,7 @@ def _power_is_gamma(
         return from_rate(params["shape"], params[name])
 
     def start(t: _Pair) -> _Pair:
-        shape = _rough_shape(jnp.log(t[1]) - power * t[0])
+        shape = rough_shape(jnp.log(t[1]) - power * t[0])
         return power * shape - 1, -shape / t[1]
 
     def draw(key: PRNGKeyArray, eta: _Pair, shape: tuple[int, ...]) -> Array:

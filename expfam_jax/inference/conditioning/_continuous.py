@@ -11,7 +11,7 @@ from jax import lax, random
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from expfam_jax.core.family import Family
-from expfam_jax.families._gamma import _rough_shape
+from expfam_jax.families._gamma import rough_shape
 from expfam_jax.inference.conditioning._law import Law, Weighted
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.poisson import deviance
@@ -202,7 +202,7 @@ class Gamma:
         varies = x.min() < x.max()
         gap = jnp.where(varies, _gap(self.power * logs), 1)
         proposed_gap = jnp.maximum(gap, _LEAST_GAP)
-        shape = _rough_shape(proposed_gap)
+        shape = rough_shape(proposed_gap)
 
         def gap_and_slope(v: Array) -> tuple[Array, Array]:
             """The slope is in the logarithm of the stretch."""
