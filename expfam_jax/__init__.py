@@ -1,6 +1,6 @@
 """Batched maximum likelihood for exponential families, from A and T alone."""
 
-from expfam_jax import families, inference, latent, special
+from expfam_jax import families, inference, latent, plot, special
 from expfam_jax.core import support
 from expfam_jax.core.centring import Centring
 from expfam_jax.core.definition import Boundary
@@ -48,6 +48,7 @@ __all__ = [
     "independent",
     "inference",
     "latent",
+    "plot",
     "product",
     "special",
     "summarize",
