@@ -1,4 +1,4 @@
-"""Coordinates z in which a posterior is about standardised, and z[0] decides what is asked of it."""
+"""Coordinates z in which a posterior is about standardised, and z[0] decides the named entry."""
 
 import math
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def has_named_charts(target: Target) -> bool:
 def _unbounded(
     kinds: np.ndarray, first: Int[Array, ""]
 ) -> tuple[Callable[[_Entries], Point], Callable[[Point], _Entries]]:
-    """From the named entries, with this one `first`, to two numbers that have no bounds; and back."""
+    """From the named entries, with this one `first`, to two unbounded numbers; and back."""
     if len(kinds) == 3:
 
         def from_odds(y: Point) -> _Entries:

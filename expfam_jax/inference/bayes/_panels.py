@@ -149,7 +149,7 @@ def _panel(
 def integrate(
     integrand: Callable[[Array, Array], Mass], grid: Grid, floor: Float[Array, ""]
 ) -> Panels:
-    """The panels of `integrand(z, floor)`. A mass whose log is far below `floor` is not resolved."""
+    """The panels of `integrand(z, floor)`. A log mass far below `floor` is not resolved."""
     dtype, reach = floor.dtype, _reach(floor.dtype)
     edges = np.array([*(edge for edge in grid.edges if edge < reach), reach])
     first = jnp.asarray(np.stack([-edges[1:], edges[:-1], *[np.diff(edges)] * 2], 1), dtype)
