@@ -55,11 +55,19 @@ def _atom(fitted: Members | Observed, rows: Sample) -> str:
     return f"at exactly {at:g}: {seen:.1%} of the data, {expected:.1%} fitted"
 
 
-def _on_a_line(
-    result: Any, rows: Sample, apart: bool, bins: Any, log: bool | None, ax: Axes | None
+def _draw(
+    result: Any,
+    rows: Sample,
+    apart: bool,
+    bins: Any,
+    log: bool | None,
+    columns: Any,
+    ax: Axes | None,
 ) -> Axes:
+    if math.prod(rows.x.shape[1:]) > 1:
+        return _plane.draw(result, rows, apart, columns, ax)
     fitted = distribution(result)
-    rows = _histogram.on_support(rows, fitted.support)
+    rows = _histogram.on_support(rows._replace(x=rows.x.ravel()).present(), fitted.support)
     bars = _histogram.bars(rows, fitted.support, bins, log)
     parts, atom = _curves(fitted, bars), _atom(fitted, rows)
     ax = _canvas.axes(ax)
@@ -105,10 +113,7 @@ def density(
         columns: for vectors, the two to draw, as points under the fit's 50% and 95% regions.
     """
     result = _reading.one_fit(result, FitResult, EMResult)
-    rows = _reading.sample(result, x, weights, data)
-    if rows.x.ndim > 1:
-        return _plane.draw(result, rows, False, columns, ax)
-    return _on_a_line(result, rows.present(), False, bins, log, ax)
+    return _draw(result, _reading.sample(result, x, weights, data), False, bins, log, columns, ax)
 
 
 def components(
@@ -129,7 +134,4 @@ def components(
     result = _reading.one_fit(result, EMResult)
     if not isinstance(result.model, Mixture):
         raise TypeError(f"{result.model!r} has no components. Use ef.plot.density.")
-    rows = _reading.sample(result, x, weights, data)
-    if rows.x.ndim > 1:
-        return _plane.draw(result, rows, True, columns, ax)
-    return _on_a_line(result, rows.present(), True, bins, log, ax)
+    return _draw(result, _reading.sample(result, x, weights, data), True, bins, log, columns, ax)

@@ -72,7 +72,8 @@ class Members(NamedTuple):
         return self._apply(_eta)
 
     def log_densities(self, x: Float[np.ndarray, "n *event"]) -> Float[np.ndarray, "k n"]:
-        return self._apply(_log_density, Batched.leading(_padded(x), 1))[:, : len(x)]
+        rows = _padded(x).reshape(-1, *self.frames.shift.shape[1:])
+        return self._apply(_log_density, Batched.leading(rows, 1))[:, : len(x)]
 
     def log_parts(self, x: Float[np.ndarray, "n *event"]) -> Float[np.ndarray, "k n"]:
         """The logarithms of the density's terms."""

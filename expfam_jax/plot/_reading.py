@@ -24,7 +24,7 @@ def on_host(result: Any, *kinds: type) -> Any:
     """A result of one of these kinds. In float64, a grid is not coarsened by the fit's dtype."""
     if not isinstance(result, kinds):
         verbs = " or ".join(_VERBS[kind] for kind in kinds)
-        raise TypeError(f"This picture is of a result of {verbs}, not a {type(result).__name__}.")
+        raise TypeError(f"This picture is of a result of {verbs}, not of {type(result).__name__}.")
     found: Any = result
     if is_traced() or not found._is_concrete:
         raise TypeError("Nothing can be drawn inside jit, vmap or grad.")

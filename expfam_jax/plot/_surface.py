@@ -15,6 +15,7 @@ from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition, inner
 from expfam_jax.core.mode import enter
 from expfam_jax.core.results import tail_of
+from expfam_jax.latent._exponential_sum import ExponentialSum
 from expfam_jax.latent.reading import Interval
 from expfam_jax.latent.result import EMResult
 from expfam_jax.mle.result import FitResult
@@ -68,7 +69,7 @@ def _fall_of_fit(result: FitResult) -> _Fall:
     return fall
 
 
-def _fall_of_em(result: EMResult) -> _Fall:
+def _fall_of_em(result: Any) -> _Fall:
     model, rows = result.model, result._rows
     if result._setting.prior is not None:
         raise ValueError("With a prior, the estimate is not at the top of the likelihood.")
@@ -79,9 +80,13 @@ def _fall_of_em(result: EMResult) -> _Fall:
         )
     x = Interval(*rows.x.T) if model.takes_intervals else rows.x
     options: dict[str, Any] = {"weights": rows.weight, "nan_policy": "omit"}
-    return lambda grid: (
-        result.log_likelihood - model.log_likelihood(_named(result, grid), x, **options)
-    )
+
+    def fall(grid: _Pair) -> _Grid:
+        found = result.log_likelihood - model.log_likelihood(_named(result, grid), x, **options)
+        # Where a sum's rates are out of order, the surface is only its own mirror image.
+        return np.where((grid[0] < grid[1]) & isinstance(model, ExponentialSum), np.nan, found)
+
+    return fall
 
 
 def _moved(kind: str | None, value: float, change: _Grid) -> _Grid:
@@ -142,12 +147,12 @@ def likelihood_surface(
     if not result.converged:
         raise _reading.failure(result)
     params = tables.entries(result.params, ())
+    is_fit = isinstance(result, FitResult)
     if len(params) != 2 or result.df != 2:
         raise ValueError(
             f"A surface needs two free parameters, but {result._title} has {result.df}: "
-            f"{_reading.listing(list(params))}. Use ef.plot.profile for one of them."
+            f"{_reading.listing(list(params))}.{' Use ef.plot.profile for one.' * is_fit}"
         )
-    is_fit = isinstance(result, FitResult)
     fall = _fall_of_fit(result) if is_fit else _fall_of_em(result)
     levels = np.unique(levels)
     depths = [-np.log(2 * tail_of(level)) for level in levels]
