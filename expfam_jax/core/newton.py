@@ -120,7 +120,12 @@ def _iterate(point: Vector, at: Expansion, free: Vector, gradient_size: Vector) 
 
 
 def _judge(
-    old: _Iterate, new: _Iterate, share: Float[Array, " fits"], free: Vector, convex: bool
+    old: _Iterate,
+    new: _Iterate,
+    share: Float[Array, " fits"],
+    free: Vector,
+    convex: bool,
+    poles: bool,
 ) -> tuple[Bool[Array, " fits"], Float[Array, " fits"]]:
     """Whether to accept a `share` of the old step, and the ratio of the curvatures at its ends.
 
@@ -139,12 +144,13 @@ def _judge(
         return ~free | (curve1 < 40 * curve0) & ((slope1 - slope0) ** 2 < reach)
 
     ends = old.at.gradient, new.at.gradient, diagonal(old.at.hessian), diagonal(new.at.hessian)
-    connected &= every(entrywise(is_gentle, free, *ends))
+    gentle = every(entrywise(is_gentle, free, *ends))
+    connected &= gentle
     eps, rise = jnp.finfo(unit.dtype).eps, new.at.value - old.at.value
     slack = 16 * eps * (1 + old.at.value_size + new.at.value_size)
     below_a_tangent = jnp.maximum(-share * unit - rise, rise - share * slope)
     if not convex:
-        connected, below_a_tangent = jnp.asarray(True), jnp.minimum(rise, below_a_tangent)
+        connected, below_a_tangent = gentle | (not poles), jnp.minimum(rise, below_a_tangent)
     descends = (
         (rise <= slack - 1e-4 * share * unit) & (slope < 8 * unit) & (below_a_tangent <= slack)
     )
@@ -213,6 +219,7 @@ def minimize(
     tolerance: Float[Array, " fits"],
     max_iter: Int[ArrayLike, ""],
     convex: bool = True,
+    poles: bool = False,
     probe: bool = True,
     polish: ArrayLike = 0.01,
     hasty: bool = False,
@@ -227,6 +234,7 @@ def minimize(
     once and no fit waits for another's line search.
 
     A function that is not `convex` must give a positive definite matrix in the Hessian's place.
+    If it may have `poles`, no coordinate's slope or curvature may leap, as for a convex one.
     Without the closing `probe`, the caller must vouch for the answer. Where rounding allows, a run
     goes on to the share `polish` of its tolerance; in float32, to the rounding. A `hasty` search
     leaves runaways unfinished, so that they do not hold up the block.
@@ -244,7 +252,7 @@ def minimize(
         new = _iterate(point, objective(point), free, gradient_size)
         if ceiling is not None:
             new = new._replace(decrement=jnp.where(new.at.value > ceiling, jnp.inf, new.decrement))
-        accept, ratio = _judge(old, new, share, free, convex)
+        accept, ratio = _judge(old, new, share, free, convex, poles)
         moved = accept & ~first & state.active
         length = share * old.decrement
         fades = moved & (ratio < 0.7) & (new.decrement < len(start) ** 0.5 + 1)
