@@ -118,9 +118,9 @@ def _undecided(found: Survey) -> Recognition:
     return _verdict(
         found,
         None,
-        f"Undecided: {found.rank} of {len(found.values)} singular values exceed the rounding error, "
-        "which shows neither a gap nor a decay. Use wider grids of a dozen points or more, on "
-        "which every parameter changes the likelihood ratios.",
+        f"Undecided: {found.rank} of {len(found.values)} singular values exceed the rounding "
+        "error, which shows neither a gap nor a decay. Use wider grids of a dozen points or more, "
+        "on which every parameter changes the likelihood ratios.",
     )
 
 
@@ -132,7 +132,7 @@ def _judge(tabulate: Tabulate, thetas: np.ndarray, xs: np.ndarray) -> Recognitio
         thetas, xs = (_finer(thetas, xs), _finer(xs, thetas)) if level else (thetas, xs)
         table = tabulate(thetas, xs)
         if example := moving_support(tabulate, thetas, xs, table):
-            reason = f"Not an exponential family: its support moves with θ, for {example}."
+            reason = f"Not an exponential family: its support moves with θ ({example})."
             return Recognition(False, None, reason)
         surveys.append(last := survey(tabulate, thetas, xs, table))
         if last.whole_support and last.sharp and last.rank == len(xs) - 1:

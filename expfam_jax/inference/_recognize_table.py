@@ -31,13 +31,30 @@ class Survey(NamedTuple):
 
 def tabulator(log_density: Callable[..., Any]) -> Tabulate:
     on_grid = jax.jit(jax.vmap(jax.vmap(log_density, (None, 0)), (0, None)))
+    is_jax, has_worked = True, False
+
+    def at_point(theta: Any, x: Any) -> Any:
+        nonlocal has_worked
+        try:
+            value, has_worked = log_density(theta, x), True
+        except (ValueError, ArithmeticError):  # how `math` says NaN
+            if not has_worked:
+                raise
+            return np.nan
+        return value
+
+    def evaluate(thetas: np.ndarray, xs: np.ndarray) -> Any:
+        nonlocal is_jax
+        if is_jax:
+            try:
+                return on_grid(thetas, xs)
+            except (jax.errors.JAXTypeError, jax.errors.JAXIndexError):
+                is_jax = False  # it is written with NumPy, SciPy or Python's `if`
+        with np.errstate(all="ignore"):
+            return [[at_point(theta, x) for x in xs] for theta in thetas]
 
     def tabulate(thetas: np.ndarray, xs: np.ndarray) -> _Table:
-        try:
-            table = np.asarray(on_grid(thetas, xs), float)
-        except jax.errors.JAXTypeError:  # written with NumPy, SciPy or Python's `if`
-            with np.errstate(all="ignore"):
-                table = np.array([[log_density(theta, x) for x in xs] for theta in thetas], float)
+        table = np.asarray(evaluate(thetas, xs), float)
         if table.size != len(thetas) * len(xs):
             raise ValueError(f"log_density must return one number, not shape {table.shape[2:]}.")
         return table.reshape(len(thetas), len(xs))

@@ -103,7 +103,7 @@ def conditioner(family: Family, x: Any, shape: tuple[int, ...]) -> Conditioner:
     if definition.factors is not None:
         stacked = None if x is None else x.swapaxes(1, 2).reshape(-1, shape[0])
         return _ByColumn((conditioner(definition.factors, stacked, shape[:1]),) * shape[1])
-    if (lattice := plan(family, x, shape[0])) is not None:
+    if (lattice := plan(family, x, shape)) is not None:
         return lattice
     raise ValueError(
         f"The samples of {family!r} cannot be drawn given T. That needs one of the built-in "

@@ -152,7 +152,7 @@ def inverse_gaussian(family: Family, x: Float[Array, " n"], rows: Any) -> Law:
         small = 2 / (2 * (m - 1) + root)
         odds = jnp.stack([small, 1 / (small * (m - 1) ** 2)])
         chances = (1 + odds) / (1 + (m - 1) * odds)
-        chosen = jnp.where(u * chances.sum(0) < chances[0], *odds)
+        chosen = jnp.where(u * chances.sum(0) < chances[0], odds[0], odds[1])
         return total / (1 + chosen), total * chosen / (1 + chosen)
 
     def draw(key: PRNGKeyArray, size: int) -> Weighted:

@@ -133,7 +133,7 @@ def _hypergeometric(key: PRNGKeyArray, good: Array, bad: Array, taken: Array) ->
         """The two sides of P(k + 1) / P(k)."""
         return (good - k) * (taken - k), (k + 1) * (bad - taken + k + 1)
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         distance, found, u, up, down = state
         above, below = mode + distance, mode - distance
         up = jnp.where(up > 0, up * jnp.divide(*ratio(above - 1)), 0)
@@ -151,7 +151,7 @@ def _hypergeometric(key: PRNGKeyArray, good: Array, bad: Array, taken: Array) ->
 
 def multinomial(family: Family, x: Float[Array, "n k"], rows: Any) -> Law:
     """A table with both its margins fixed."""
-    (n, k), totals, free = x.shape, x.sum(0), min(len(rows), len(x) - 1)
+    k, totals, free = x.shape[1], x.sum(0), min(len(rows), len(x) - 1)
     trials = x.sum(1)[np.array(rows)]
 
     def take(key: PRNGKeyArray, left: Float[Array, "size k"], trials: Array) -> Array:

@@ -27,7 +27,7 @@ def _choose(
     If rounding keeps the sum short, it is the point with the largest share.
     """
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         point, found, target, largest = state
         share, open_ = share_of(point), largest < jnp.inf
         hit = open_ & (target < share)
@@ -43,7 +43,7 @@ def _choose(
 class Lattice:
     """The points that a row may take, and the digits of T at each."""
 
-    points: tuple[Any, ...]
+    points: tuple[float, ...]  # flattened
     digits: tuple[tuple[int, ...], ...]
     radices: tuple[int, ...]  # each total of digits must lie below its own
 
@@ -63,7 +63,7 @@ class Lattice:
 
     def __call__(self, family: Family, x: Float[Array, "n *event"], rows: Any) -> Law:
         definition, n, read = family.definition.full, len(x), len(rows)
-        points, moves = jnp.asarray(self.points, x.dtype), self._moves()
+        points, moves = jnp.asarray(self.points, x.dtype).reshape(-1, *x.shape[1:]), self._moves()
         log_h = jnp.where(
             jax.vmap(definition.contains)(points), jax.vmap(definition.log_h)(points), -jnp.inf
         )

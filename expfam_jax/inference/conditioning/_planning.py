@@ -1,5 +1,6 @@
 """Finding the lattice of a discrete family's T, and how much of it some samples need."""
 
+import itertools
 import math
 from typing import Any
 
@@ -48,7 +49,7 @@ def _window(support: Any) -> tuple[np.ndarray, list[int]]:
     low, high = np.ceil(np.min(support.low)), np.floor(np.max(support.high))
     first = low if np.isfinite(low) else high - _WINDOW if np.isfinite(high) else -_WINDOW // 2
     last = min(high, first + _WINDOW)
-    return np.arange(first, last + 1), [0] * bool(first > low) + [-1] * bool(last < high)
+    return np.arange(first, last + 1.0), [0] * bool(first > low) + [-1] * bool(last < high)
 
 
 def _digits(t: Float[np.ndarray, " points"]) -> Int[np.ndarray, " points"] | None:
@@ -72,15 +73,19 @@ def _too_large(family: Family, why: str) -> ValueError:
     )
 
 
-def plan(family: Family, x: Float[Array, "samples n *event"] | None, n: int) -> Lattice | None:
-    """The lattice for these samples, which are None under a trace; or None if T has none."""
-    support = family.support and untruncated(family.support)
-    whole_numbers = isinstance(support, Range) and support.discrete and not family.event_ndim
-    if not (whole_numbers or isinstance(support, Points)) or family.definition.exposure:
+def plan(family: Family, x: Any, shape: tuple[int, ...]) -> Lattice | None:
+    """The lattice for the samples `x` of this shape, which are None under a trace; if T has one."""
+    support, (n, *event) = family.support and untruncated(family.support), shape
+    if not (isinstance(support, Range | Points) and support.discrete) or family.definition.exposure:
         return None
     if any(isinstance(end, jax.core.Tracer) for end in vars(support).values()):
         raise TypeError(f"The support of {family!r} must be known, so its ends cannot be traced.")
     points, open_ends = _window(support)
+    if points.ndim == 1 and event:  # the support is that of each entry
+        if len(points) ** math.prod(event) > _WINDOW:
+            raise _too_large(family, f"a row has more than {_WINDOW:,} values")
+        points = np.array(list(itertools.product(points, repeat=math.prod(event))))
+        points = points.reshape(-1, *event)
     t = _statistics(family, points)
     points, t = points[np.isfinite(t).all(1)], t[np.isfinite(t).all(1)]
     columns = [_digits(column) for column in t.T]
@@ -114,9 +119,8 @@ def plan(family: Family, x: Float[Array, "samples n *event"] | None, n: int) -> 
     states = math.prod((most + 1).tolist())
     if states * max(n, int(kept.sum())) > _MOST_HELD or states * n * int(kept.sum()) > _MOST_WORK:
         raise _too_large(family, f"{states:,} totals of {n:,} rows are too many")
-    rows = points[kept].tolist()
     return Lattice(
-        tuple(rows if points.ndim == 1 else map(tuple, rows)),
+        tuple(points[kept].ravel().tolist()),
         tuple(map(tuple, digits[kept].tolist())),
         tuple((most + 1).tolist()),
     )

@@ -42,7 +42,7 @@ _Sample = Float[Array, "n *event"]
 
 @dataclasses.dataclass(frozen=True)
 class _Estimator:
-    """A user's function, on samples as the families hold them and with results that can be added."""
+    """A user's function, on samples as families hold them, with results that can be added."""
 
     function: Callable[..., PyTree]
     is_complex: bool
@@ -106,9 +106,8 @@ def _block(
         if ways[1]:
             wanted = draws * (good & (count == 0))
             found.append(by_sampling(law, estimate, jax.random.wrap_key_data(key), wanted, size))
-        return *jax.tree.map(
-            lambda *both: jnp.where(count > 0, both[0], both[-1]), *found
-        ), count > 0
+        value, error = jax.tree.map(functools.partial(jnp.where, count > 0), found[0], found[-1])
+        return value, error, count > 0
 
     return jax.vmap(one)(family, x, good)
 
@@ -129,7 +128,7 @@ def _over_law(
     fixed, x, good = fits
     shape = x.shape[1:]
     law_of = conditioner(family, None if mode.traced else np.asarray(x)[np.asarray(good)], shape)
-    table = law_of.states * max(shape[0], len(law_of.points)) if isinstance(law_of, Lattice) else 0
+    table = law_of.states * max(shape[0], len(law_of.digits)) if isinstance(law_of, Lattice) else 0
     discrete = bool(family.support and family.support.discrete)
     drawn = math.prod((len(rows) if discrete else shape[0], *shape[1:]))
     size, ways = min(max(_CHUNK // drawn, 16), 1024), (discrete, True)
@@ -153,14 +152,21 @@ def _over_law(
     )
 
 
-def _directly(estimator: _Estimator, x: Any, at_mean: bool) -> tuple[PyTree, PyTree, Array]:
-    """One sample is not mapped, so that a call of `rao_blackwell` inside sees its numbers."""
+def _at_samples(estimator: _Estimator, at_mean: bool, x: Array) -> tuple[PyTree, PyTree, Array]:
     x = jnp.broadcast_to(x.mean(1, keepdims=True), x.shape) if at_mean else jnp.asarray(x)
     if len(x) == 1:
         value = jax.tree.map(lambda a: a[None], estimator(x[0]))
     else:
         value = jax.vmap(estimator)(x)
     return value, _no_error(value), jnp.ones(len(x), bool)
+
+
+def _directly(mode: Mode, estimator: _Estimator, at_mean: bool, x: Any) -> PyTree:
+    """One sample is not traced, so that a call of `rao_blackwell` inside sees its numbers."""
+    if len(x) == 1:
+        return _at_samples(estimator, at_mean, x)
+    cost = x[0].size + (0 if at_mean else _CHUNK // 8)  # such a call draws in chunks
+    return map_fits(mode, _at_samples, (x,), cost=cost, static=(estimator, at_mean))
 
 
 def rao_blackwell(
@@ -219,10 +225,11 @@ def rao_blackwell(
         if reading.through_t or (sum_is_t and reading.degree == 1):
             # Given their sum, every row has the same mean.
             method = "unchanged" if reading.through_t else "symmetry"
-            found = _directly(own, fits[1], at_mean=not reading.through_t)
+            found = _directly(mode, own, not reading.through_t, fits[1])
         else:
             few = reading.rows and len(reading.rows) < shape[0]
             rows = tuple(sorted(reading.rows or ())) if few else range(shape[0])
             method, found = "sum", _over_law(mode, own, family, fits, rows, key_data(seed), draws)
         value, error = jax.tree.map(lambda a: mode.xp.where(fits[2], a.T, np.nan).T, found[:2])
-        return mode.output(Conditioned(*reshape_batch((value, error, found[2]), 1, batch), method))
+        value, error, exact = reshape_batch((value, error, found[2]), 1, batch)
+        return mode.output(Conditioned(value, error, exact, method))
