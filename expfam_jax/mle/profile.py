@@ -16,7 +16,8 @@ from expfam_jax.core.definition import Defined, Definition, Layout, ravel
 from expfam_jax.core.problem import publish
 from expfam_jax.core.status import Status, warn_of_some
 from expfam_jax.core.support import Circle, Sphere
-from expfam_jax.mle.extremes import Quantity, extreme
+from expfam_jax.mle.extremes import extreme
+from expfam_jax.mle.quantity import Quantity
 from expfam_jax.mle.region import PerFit, Region
 from expfam_jax.mle.uncertainty import Fitted, by_column
 from expfam_jax.numerics.linalg import entrywise

@@ -3,6 +3,8 @@
 All is in each fit's own frame. For a full family the region is convex.
 """
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
@@ -28,6 +30,18 @@ from expfam_jax.numerics.linalg import Matrix, Vector, entrywise
 PerFit = Float[Array, " fits"]
 Mask = Bool[Array, " fits"]
 
+_LEAP = 4  # a curvature that grows by more in one stride may have crossed a pole
+_STRIDE = 0.7  # standard deviations of one row: near a pole, that is less than the way to it
+_LEAST_STRIDE = 2**-10
+
+
+class _Place(NamedTuple):
+    """A point on a ray, inside the region."""
+
+    distance: PerFit
+    root: PerFit
+    curvatures: Vector
+
 
 def _size(definition: Definition, point: PyTree, target: PyTree) -> Float[Array, ""]:
     return inner(*jax.tree.map(jnp.abs, (definition.eta(point), target)))
@@ -47,6 +61,9 @@ class Region:
         self.eps = jnp.finfo(fit.mass.dtype).eps
         self.tolerance = max(1e-8, 2e3 * float(self.eps))  # in standard errors
         self.exists = (fit.status <= Status.NO_MLE) & jnp.isfinite(fit.log_likelihood)
+        # Beyond a pole a user's formula for A can be finite again, though not convex on the way.
+        vouched = self.definition.minimal or self.definition.closed_form or self.definition.summed
+        self.may_have_poles = not (vouched or self.definition.curve)
         self.target = fit.target
         if self.target is None:
             self.target = each(lambda d, eta: jax.grad(d.A)(eta), self.family, fit.local)
@@ -68,8 +85,7 @@ class Region:
         # Over the short moves of a long sample, values cancel and derivatives do not.
         hermite = (slopes[0] + slopes[1]) / 2 + (bends[0] - bends[1]) / 12
         value = jnp.clip(hermite, direct - 2 * self.eps * size, direct + 2 * self.eps * size)
-        if not self.definition.curve:
-            # Beyond a pole a formula for A can be finite again, but it is not convex on the way.
+        if self.may_have_poles:
             slack = self.eps**0.5 * size
             value = jnp.where((value >= -slack) & (value <= slopes[1] + slack), value, jnp.nan)
         return here._replace(value=value, value_size=size)
@@ -89,15 +105,42 @@ class Region:
         The distance is +inf if neither does.
         """
 
-        def excess(distance: PerFit, going: Mask, inside: PyTree) -> tuple[PerFit, PyTree]:
-            root = self.root(self.rise(along(self.centre, direction, distance)).value)
-            met = jnp.abs(root - z) <= self.tolerance
-            taken = going & (met | (root < z))
-            inside = entrywise(lambda a, b: jnp.where(taken, a, b), (distance, root), inside)
-            return jnp.where(met, 0, jnp.where(jnp.isnan(root), jnp.inf, root / z - 1)), inside
+        def is_gentle(free: Mask, before: PerFit, after: PerFit) -> Mask:
+            return ~free | (after > 0) & (after < _LEAP * before)
+
+        def excess(distance: PerFit, going: Mask, inside: _Place) -> tuple[PerFit, _Place]:
+            whole = distance - inside.distance
+            least = _LEAST_STRIDE * whole
+
+            def safe(place: _Place, stride: PerFit) -> PerFit:
+                if not self.may_have_poles:
+                    return stride
+                square = linalg.dot(entrywise(jnp.square, direction), place.curvatures)
+                return jnp.fmax(jnp.fmin(stride, _STRIDE * jax.lax.rsqrt(square)), least)
+
+            def walk(state: tuple[Mask, PerFit, PerFit, _Place]) -> tuple[Any, ...]:
+                walking, stride, root, inside = state
+                there = inside.distance + stride
+                there = jnp.where((there > inside.distance) & (there < distance), there, distance)
+                rise = self.rise(along(self.centre, direction, there))
+                root = jnp.where(walking, self.root(rise.value), root)
+                place = _Place(there, root, linalg.diagonal(rise.hessian))
+                taken, again = walking & (root <= z + self.tolerance), False
+                if self.may_have_poles:  # then a stride is halved until no curvature leaps
+                    ends = self.free, inside.curvatures, place.curvatures
+                    again = taken & ~linalg.every(entrywise(is_gentle, *ends)) & (stride > least)
+                    taken &= ~again
+                inside = entrywise(lambda a, b: jnp.where(taken, a, b), place, inside)
+                stride = jnp.where(again, stride / 2, safe(inside, 2 * stride))
+                return again | taken & (there < distance), stride, root, inside
+
+            *_, root, inside = jax.lax.while_loop(
+                lambda state: state[0].any(), walk, (going, safe(inside, whole), z, inside)
+            )
+            value = jnp.where(jnp.isnan(root), jnp.inf, root / z - 1)
+            return jnp.where(jnp.abs(root - z) <= self.tolerance, 0, value), inside
 
         zero = jnp.zeros_like(z)
-        found, (distance, root) = crossings(
-            excess, going, jnp.ones_like(going), zero + 4 * self.eps, (zero, zero)
-        )
-        return jnp.where(jnp.isfinite(found), distance, found), root
+        first = _Place(zero, zero, linalg.diagonal(self.top.hessian))
+        found, last = crossings(excess, going, jnp.ones_like(going), zero + 4 * self.eps, first)
+        return jnp.where(jnp.isfinite(found), last.distance, found), last.root
