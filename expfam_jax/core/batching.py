@@ -21,6 +21,7 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.sharding import on_devices
 
 _CPU_BLOCK = 2**16  # numbers in a block: with its temporaries, it fits a core's own cache
 _ACCELERATOR_BLOCK = 2**26
@@ -184,6 +185,9 @@ def map_fits(
     are `gather(source, *fits)`, so they never exist for the whole batch at once.
     """
     total, block = len(jax.tree.leaves(fits)[0]), _block_size(cost)
+    if mode.split and (axes := mode.split.of_fits(total)):
+        arguments = (fits, (axes,)), (source, ()), (shared, ()), (None, ())
+        return on_devices(mode.split, _run, (kernel, static, block, gather), arguments, (axes,))
     if not mode.on_host:
         return _run(kernel, static, block, gather, fits, source, shared, None)
 

@@ -225,4 +225,6 @@ def apply(
     everything = (Batched.scalars(mode.floats(family)), *arguments)
     batch_shape(*(shape for argument in everything for shape in argument.shapes()))
     ranks = tuple(rank for argument in everything for rank in argument.ranks)
-    return mode.output(_vectorised(function, static, ranks, work, *(a.tree for a in everything)))
+    trees = [argument.tree for argument in everything]
+    trees = trees if mode.split is None else jax.tree.map(mode.split.admit, trees)
+    return mode.output(_vectorised(function, static, ranks, work, *trees))

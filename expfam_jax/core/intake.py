@@ -91,8 +91,8 @@ def _to_numpy(value: Any, role: str) -> np.ndarray:
 def _rounds(array: Any, role: str) -> bool:
     """Whether float32 would change an integer, or lose a visible part of the data's spread."""
     if array.dtype.kind in "iu":
-        whole = np.asarray(array)
-        return bool((whole.astype(np.float32) != whole).any())
+        with np.errstate(invalid="ignore"):
+            return bool((array.astype(np.float32).astype(array.dtype) != array).any())
     if role != "x" or array.dtype.itemsize <= 4 or not (finite := array[np.isfinite(array)]).size:
         return False
     return bool(0 < np.ptp(finite) < 1000 * np.finfo(np.float32).eps * np.abs(finite).max())
@@ -104,6 +104,7 @@ def numbers(mode: Mode, value: Any, role: str) -> Any:
         leaves = jax.tree.leaves(value)
         value = jnp.asarray(value) if any(isinstance(v, jax.Array) for v in leaves) else value
     array = value if isinstance(value, jax.Array) else _to_numpy(value, role)
+    array = array if mode.split is None else mode.split.admit(array)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{role} must hold real numbers, but has type {array.dtype}.")
     if mode.numpy:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
+
+from expfam_jax.core.sharding import Split
 
 with jax.ensure_compile_time_eval():
     _NO_TRACE = get_opaque_trace_state()
@@ -21,6 +23,19 @@ _SHARED_CONSTANT = (
 )
 
 
+class _OnMesh:
+    """`jax.numpy`, whose `asarray` also brings an array onto the mesh that the work is done on."""
+
+    def __init__(self, split: Split) -> None:
+        self.split = split
+
+    def asarray(self, value: Any, dtype: Any = None) -> jax.Array:
+        return jnp.asarray(self.split.admit(value), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(jnp, name)
+
+
 class Mode(NamedTuple):
     """How one public call computes and what it returns."""
 
@@ -29,11 +44,17 @@ class Mode(NamedTuple):
     traced: bool  # inside jit, vmap or grad, where only the status can speak
     on_host: bool  # the values are concrete, and NumPy can read them without a transfer
     device: Any = None
+    split: Split | None = None  # how the arguments lie on several devices
 
     @property
     def xp(self) -> Any:
         """The array module for reshaping and slicing between kernels."""
-        return np if self.on_host else jnp
+        return np if self.on_host else jnp if self.split is None else _OnMesh(self.split)
+
+    @property
+    def local(self) -> "Mode":
+        """For the work on one device's part."""
+        return self._replace(split=None)
 
     def floats(self, tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: self.xp.asarray(leaf, self.dtype), tree)
@@ -41,6 +62,8 @@ class Mode(NamedTuple):
     def output(self, tree: PyTree) -> PyTree:
         if self.numpy:
             return jax.tree.map(_read_only, tree)
+        if self.split is not None:
+            return jax.tree.map(self.split.publish, tree)
         return jax.device_put(tree, self.device) if self.on_host else tree
 
 
@@ -72,11 +95,22 @@ def _choose(arguments: PyTree) -> Mode:
     floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
     dtype = jnp.promote_types(jnp.finfo(jnp.result_type(float, *floats)).dtype, np.float32)
     if traced:
-        return Mode(dtype, numpy=False, traced=True, on_host=False)
+        return Mode(dtype, numpy=False, traced=True, on_host=False, split=Split.of(arrays))
     devices = set().union(*(array.devices() for array in arrays))
     on_host = len(devices) == 1 and next(iter(devices)).platform == "cpu"
     device = devices.pop() if on_host and any(array.committed for array in arrays) else None
-    return Mode(dtype, numpy=False, traced=False, on_host=on_host, device=device)
+    split = None if on_host else Split.of(arrays)
+    return Mode(dtype, numpy=False, traced=False, on_host=on_host, device=device, split=split)
+
+
+def _scope(mode: Mode) -> AbstractContextManager[Any]:
+    if mode.numpy:
+        return jax.enable_x64(True)
+    if mode.split is None or not mode.split.is_explicit:
+        return nullcontext()
+    if mode.traced:
+        return jax.sharding.use_abstract_mesh(mode.split.mesh.abstract_mesh)
+    return jax.set_mesh(mode.split.mesh)
 
 
 @contextmanager
@@ -84,7 +118,7 @@ def enter(*arguments: PyTree) -> Iterator[Mode]:
     """Choose the mode of a public call from its arguments, and compute in it."""
     mode = _choose(arguments)
     try:
-        with jax.enable_x64(True) if mode.numpy else nullcontext():
+        with _scope(mode):
             yield mode
     except (TypeError, ValueError) as error:
         if _MIXED_PRECISION.search(str(error)):

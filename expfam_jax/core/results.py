@@ -1,7 +1,7 @@
 """What the results of all three verbs have in common."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -23,6 +23,16 @@ class Result:
     """A subclass is a pytree with `status`, `n`, `df`, `log_likelihood` and `_labels`."""
 
     __iter__ = None  # a label need not be an integer, so indexing must not imply iteration
+
+    def _part(self, key: Any) -> Self:
+        raise NotImplementedError
+
+    def __getitem__(self, key: Any) -> Self:
+        """Groups by label or mask; else columns likewise; else part of the batch by index."""
+        with enter(self) as mode:
+            if mode.split is None:
+                return self._part(key)
+            return mode.output(jax.tree.map(mode.split.admit, self)._part(key))
 
     @property
     def converged(self: Any) -> Bool[Array, "*batch"]:

@@ -15,7 +15,8 @@ from jaxtyping import Bool, Int, PyTree
 
 from expfam_jax.core.batching import map_fits, next_power
 from expfam_jax.core.mode import Mode
-from expfam_jax.core.tiles import SMALL_JOB, cut_windows, lengthen
+from expfam_jax.core.sharding import Across, Axes, on_devices
+from expfam_jax.core.tiles import SMALL_JOB, cut_windows, in_window, lengthen, shared_out
 
 _NARROWEST = 16
 
@@ -24,11 +25,13 @@ class Kernel(NamedTuple):
     """`function(*static, rows, present, per_fit)` gives a block's results per fit and per row.
 
     `present` masks the rows, or is None. `cost` takes the rows in a fit to the numbers it holds.
+    A kernel that `pools` can take one device's share of the rows, which then have an `across`.
     """
 
     function: Callable[..., tuple[PyTree, PyTree]]
     static: tuple[Hashable, ...]
     cost: Callable[[int], int]
+    pools: bool = False
 
 
 def _split(tree: PyTree) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
@@ -60,13 +63,16 @@ class _Windows:
     def __call__(self, source: Any, tiles: Int[np.ndarray, "fits 5"]) -> tuple[Any, ...]:
         (rows, per_fit), (lane, position, start, first, last) = source, tiles.T
         cut = [cut_windows(self.mode, a, lane * (len(a) > 1), start, self.width) for a in rows]
-        place = np.arange(self.width)
-        present = (place >= first[:, None]) & (place < last[:, None])
+        present = in_window(self.width, first, last)
         return [*cut, present, *(a[position] for a in per_fit)], position
 
 
 def take(tree: PyTree, chosen: Int[np.ndarray, " fits"]) -> PyTree:
-    return jax.tree.map(lambda a: a if len(a) == 1 else a[chosen], tree)
+    """An array that is shared out stays where it lies, if every fit is chosen in order."""
+    in_order = np.array_equal(chosen, np.arange(len(chosen)))
+    return jax.tree.map(
+        lambda a: a if len(a) == 1 or in_order and len(a) == len(chosen) else a[chosen], tree
+    )
 
 
 def merge(mode: Mode, whole: PyTree, chosen: Int[np.ndarray, " fits"], part: PyTree) -> PyTree:
@@ -108,6 +114,8 @@ class Table(NamedTuple):
         The leaves of `per_fit` have an entry for each chosen fit, or one for all.
         """
         every = chosen is None
+        if every and self.mode.split and (found := self._by_devices(kernel, per_fit)) is not None:
+            return found
         chosen = np.arange(self.lanes * len(self.sizes)) if chosen is None else chosen
         if not len(chosen):
             return self._of_no_fits(kernel, per_fit)
@@ -130,6 +138,22 @@ class Table(NamedTuple):
         if every:
             return found, per_row
         return found, jax.tree.map(lambda a: put(self._blank(a), chosen, a), per_row)
+
+    def _by_devices(self, kernel: Kernel, per_fit: PyTree) -> tuple[PyTree, PyTree] | None:
+        """Each device maps its own part of the table, if the table is shared out."""
+        lane_axes, row_axes, sizes = shared_out(self.mode, self.lanes, self.sizes, kernel.pools)
+        if (split := self.mode.split) is None or not (sizes and (lane_axes or row_axes)):
+            return None
+        lanes = self.lanes // split.devices(lane_axes)
+        widths = sizes if len(sizes) == 1 else np.unique(_widths(np.tile(sizes, lanes))).tolist()
+        costs = tuple((width, kernel.cost(width)) for width in widths)  # a closure would recompile
+        return on_devices(
+            split,
+            _on_one_device,
+            (self.mode.local, kernel[:2], costs, lanes, sizes, row_axes),
+            [(self.rows, (lane_axes, row_axes)), (per_fit, (lane_axes,))],
+            [(lane_axes,), (lane_axes, row_axes)],
+        )
 
     def _of_no_fits(self, kernel: Kernel, per_fit: PyTree) -> tuple[PyTree, PyTree]:
         """Empty results, whose types come from one fit of no rows."""
@@ -177,8 +201,7 @@ class Table(NamedTuple):
             found, windows = self._run(kernel, layout, common, width, (tiles,), **gathering)
             parts.append(found)
             if windows is not None:
-                place = np.arange(width)
-                fit, place = np.nonzero((place >= tiles[:, 3:4]) & (place < tiles[:, 4:]))
+                fit, place = np.nonzero(in_window(width, *tiles.T[3:]))
                 source, target = (fit, place), (lane[at][fit], start[fit] + place)
                 per_row = jax.tree.map(
                     lambda whole, part, s=source, t=target: put(whole, t, part[s]),
@@ -187,3 +210,18 @@ class Table(NamedTuple):
                 )
         back = np.argsort(np.argsort(widths, kind="stable"))
         return jax.tree.map(lambda *a: self.mode.xp.concatenate(a)[back], *parts), per_row
+
+
+def _on_one_device(
+    mode: Mode,
+    kernel: tuple[Any, Any],
+    costs: tuple[tuple[int, int], ...],
+    lanes: int,
+    sizes: tuple[int, ...],
+    row_axes: Axes,
+    rows: Any,
+    per_fit: PyTree,
+) -> tuple[PyTree, PyTree]:
+    rows = rows._replace(across=Across(row_axes)) if row_axes else rows
+    table = Table(mode, rows, lanes, np.array(sizes), small=False)
+    return table.map(Kernel(*kernel, dict(costs).__getitem__), per_fit)

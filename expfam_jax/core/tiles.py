@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax import lax
-from jaxtyping import Int, PyTree
+from jaxtyping import Bool, Int, PyTree
 
 from expfam_jax.core.batching import map_fits, next_power
 from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.sharding import Across, Axes, from_all, on_devices
 
 _TILE = 2**16  # the most numbers in a tile
 _LONGEST_WHOLE = 64  # tiles: a lane of a dense batch is not cut until it is longer
@@ -74,6 +75,12 @@ def cut_windows(mode: Mode, rows: Any, lane: Any, start: Any, width: int) -> Any
     return np.lib.stride_tricks.as_strided(rows, shape, strides, writeable=False)[lane, start]
 
 
+def in_window(width: int, first: Any, last: Any) -> Bool[Any, "windows width"]:
+    """Which rows of each window are those of its own run."""
+    place = np.arange(width)
+    return (place >= first[:, None]) & (place < last[:, None])
+
+
 @dataclasses.dataclass(frozen=True)
 class _Windows:
     mode: Mode
@@ -82,8 +89,7 @@ class _Windows:
     def __call__(self, source: PyTree, tiles: Int[np.ndarray, "tiles 5"]) -> tuple[PyTree, ...]:
         (per_run, rows), (lane, run, start, first, last) = source, tiles.T
         cut = jax.tree.map(lambda a: cut_windows(self.mode, a, lane, start, self.width), rows)
-        position = np.arange(self.width)
-        present = (position >= first[:, None]) & (position < last[:, None])
+        present = in_window(self.width, first, last)
         return jax.tree.map(lambda a: a[lane, run], per_run), self.mode.floats(cut), present
 
 
@@ -151,6 +157,32 @@ def _whole(mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree, part
     return reshape_batch(reduced, 1, (lanes, parts))
 
 
+def _on_one_device(
+    mode: Mode,
+    first: Reduction,
+    then: Reduction,
+    sizes: tuple[int, ...],
+    row_axes: Axes,
+    per_run: PyTree,
+    rows: PyTree,
+) -> PyTree:
+    found = reduce_runs(mode, first, then, per_run, rows, Runs(np.array(sizes, int)))
+    if not row_axes:
+        return found
+    parts = jax.tree.map(lambda a: a[:, :, 0].swapaxes(0, 1), from_all(Across(row_axes), found))
+    return reduce_runs(mode, then, then, per_run, parts, Runs(np.array([lax.axis_size(row_axes)])))
+
+
+def shared_out(
+    mode: Mode, lanes: int, sizes: Int[np.ndarray, " runs"], by_rows: bool
+) -> tuple[Axes, Axes, tuple[int, ...]]:
+    """The mesh's axes that share out a table's lanes and its rows, and the runs on one device."""
+    if (split := mode.split) is None:
+        return (), (), ()
+    row_axes = split.of_rows(lanes, int(sizes[0])) if by_rows and len(sizes) == 1 else ()
+    return split.of_fits(lanes), row_axes, tuple((sizes // split.devices(row_axes)).tolist())
+
+
 def reduce_runs(
     mode: Mode, first: Reduction, then: Reduction, per_run: PyTree, rows: PyTree, runs: Runs
 ) -> PyTree:
@@ -161,6 +193,11 @@ def reduce_runs(
     if runs.order is not None:
         rows = jax.tree.map(lambda a: a.take(runs.order, axis=1), rows)
     lanes, length = jax.tree.leaves(rows)[0].shape[:2]
+    lane_axes, row_axes, own = shared_out(mode, lanes, runs.sizes, by_rows=True)
+    if mode.split and (lane_axes or row_axes):
+        static = mode.local, first, then, own, row_axes
+        arguments = (per_run, (lane_axes,)), (rows, (lane_axes, row_axes))
+        return on_devices(mode.split, _on_one_device, static, arguments, (lane_axes,))
     dense = len(runs.sizes) == 1 and length > 0 and (lanes * length > SMALL_JOB or not mode.on_host)
     if dense and length <= first.widest * (1 if lanes == 1 else _LONGEST_WHOLE):
         return _whole(mode, first, per_run, rows, 1)

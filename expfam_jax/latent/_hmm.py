@@ -38,9 +38,10 @@ class HiddenMarkov(Mixture):
         filled = Rows(
             rows.x, *(ones if a is None else a for a in (rows.weight, rows.first > 0, rows.repeats))
         )
-        return jax.tree.map(
+        laid_out = jax.tree.map(
             lambda a, fill: chains.into_lanes(a, lanes, fill), filled, Rows(rows.x[0], 0, 1, 0)
         )
+        return laid_out._replace(across=rows.across)
 
     def _smooth(self, at: At, rows: Rows, adding: bool) -> chains.Smoothed:
         def of(given: Members) -> chains.Smoothed:

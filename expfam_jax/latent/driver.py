@@ -16,6 +16,7 @@ from expfam_jax.core.blocks import add, each
 from expfam_jax.core.centring import Frame, frame_of
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import select
+from expfam_jax.core.sharding import pooled
 from expfam_jax.core.status import Status
 from expfam_jax.latent import members
 from expfam_jax.latent.acceleration import Memory, Slope, dot, extrapolate
@@ -99,7 +100,7 @@ class Run(NamedTuple):
 
 def expect(model: Model, setting: Setting, rows: Rows, at: At) -> tuple[_Number, _Number, Totals]:
     """The E-step: the log-likelihood without and with the prior, and the totals with it."""
-    value, totals = model.expect(at, rows)
+    value, totals = pooled(rows.across, model.expect(at, rows))
     if setting.prior is None:
         return value, value, totals
     extra = imagined(model, setting, at.frames)

@@ -15,6 +15,7 @@ from expfam_jax.core.broadcasting import Batched, batch_shape
 from expfam_jax.core.family import Family
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
+from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, also_bad, warn_of_failures
 from expfam_jax.core.tiles import Runs
 from expfam_jax.latent import reading
@@ -159,8 +160,10 @@ def em(
         options = Options(seed, tol, max_iter, history, progress)
         found = solve(mode, problem, options, None if mode.traced or batch else explain)
         if not mode.traced:
-            status = np.asarray(found.status)
-            if ((status == Status.MAX_ITER) & np.isnan(found.log_likelihood)).all() and status.size:
+            status = on_host(found.status)
+            if (
+                (status == Status.MAX_ITER) & np.isnan(on_host(found.log_likelihood))
+            ).all() and status.size:
                 raise ValueError(
                     "The log-likelihood is not finite at the start. Give an init= inside the "
                     "model's domain, under which every row can occur."

@@ -10,18 +10,23 @@ from jaxtyping import Array
 
 from expfam_jax.core.blocks import each
 from expfam_jax.core.runs import Kernel
+from expfam_jax.core.sharding import pooled
 from expfam_jax.latent import starts, survey
 from expfam_jax.latent.records import NEVER, At, Model, Rows
 
 
-def kernel(function: Any, static: tuple[Any, ...], model: Model, restarts: int = 1) -> Kernel:
+def kernel(
+    function: Any, static: tuple[Any, ...], model: Model, restarts: int = 1, pools: bool = True
+) -> Kernel:
     definition = model.family.definition
     size = model.k * model.layout.size
     per_row = restarts * model.k + math.prod(model.event)
     per_fit = restarts * (8 * size + model.k * definition.work_at(model.layout.size))
-    return Kernel(
-        function, static, lambda n: max(128, (n * per_row * model.row_work + per_fit) // 4)
-    )
+
+    def cost(n: int) -> int:
+        return max(128, (n * per_row * model.row_work + per_fit) // 4)
+
+    return Kernel(function, static, cost, pools and model.is_divisible)
 
 
 def _log_likelihood(
@@ -31,7 +36,7 @@ def _log_likelihood(
     setting = setting._replace(frame=jax.lax.stop_gradient(setting.frame))
     at = setting.at(*starts.from_params(model, setting, params))
     rows = survey.tidy(omit, model, setting, rows, present)
-    value = model.expect(at, rows)[0] + setting.base
+    value = pooled(rows.across, model.expect(at, rows)[0]) + setting.base
     value = jnp.where(value < NEVER / 2, -jnp.inf, value)
     return jnp.where(setting.valid, value, jnp.where(setting.n == 0, 0, jnp.nan))
 

@@ -188,9 +188,8 @@ def _again(
         setting = old._replace(prior=prior)
         rows = survey.tidy(plan.omit, model, setting, rows, present)
         at = information.as_maximum(model, setting, rows, s.at)
-        return s._replace(
-            at=at, params=model.params(at), log_likelihood=model.expect(at, rows)[0] + base
-        )
+        value = driver.expect(model, setting, rows, at)[0] + base
+        return s._replace(at=at, params=model.params(at), log_likelihood=value)
 
     return spread(
         each(one, rows, present, model, prior, *lax.stop_gradient((setting, s))), len(s.status)

@@ -36,6 +36,8 @@ class Model:
     event: tuple[int, ...] = dataclasses.field(default=(), metadata=STATIC)  # of that data
     # Some probability may be exactly 0, so that nothing bounds the odds between two states.
     has_zeros: bool = dataclasses.field(default=False, metadata=STATIC)
+    # The rows are on several devices, and no sequence runs from one to the next.
+    whole_sequences: bool = dataclasses.field(default=False, metadata=STATIC)
 
     probabilities: ClassVar[tuple[str, ...]] = ()  # the names of the parameters that are such
     restarts: ClassVar[int] = 1
@@ -111,6 +113,11 @@ class Model:
     def regroupings(self) -> int:
         """The most rounds of restarts from the best run so far, by a method `regroup`."""
         return 0
+
+    @property
+    def is_divisible(self) -> bool:
+        """Whether each device can take the E-step on its own rows."""
+        return self.whole_sequences if self.has_sequences else not self.has_gaps
 
     @property
     def row_work(self) -> int:

@@ -1,5 +1,7 @@
 """The rows and parameters that are given to a latent model, checked and laid out."""
 
+import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +13,7 @@ from expfam_jax.core.arrangement import Arrangement, unflatten
 from expfam_jax.core.broadcasting import Batched, layout_of
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.tiles import shared_out
 from expfam_jax.latent.records import Model, Rows
 from expfam_jax.mle.sample import per_row, read_rows
 
@@ -76,6 +79,10 @@ def read(
     model, first = model.for_rows(x.shape[x.ndim - ndim :]), None
     if model.has_sequences:
         first, lengths = _first_rows(lengths, length)
+        lanes = math.prod(x.shape[: x.ndim - ndim - 1])
+        _, axes, own = shared_out(mode, lanes, np.array([length]), by_rows=True)
+        whole = bool(axes) and bool(first[:: own[0]].all())
+        model = dataclasses.replace(model, whole_sequences=whole)
         if np.shape(weights) == (len(lengths),) != (length,):
             weights = intake.numbers(mode, weights, "weights").repeat(lengths)
     elif lengths is not None:

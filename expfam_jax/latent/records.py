@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, PyTree
 from expfam_jax.core.blocks import add, fold
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.prior import Prior
+from expfam_jax.core.sharding import Across
 
 Model = Any  # a `model.Model`, which is built on this module
 
@@ -29,12 +30,13 @@ class Rows(NamedTuple):
     weight: Float[Any, " n"] = None  # 0 for a row that is out, whose x is then a stand-in
     first: Float[Any, " n"] = None  # 1 where a sequence begins
     repeats: Float[Any, " n"] = None  # the weight of the row's sequence
+    across: Across | None = None
 
     def weigh(self, terms: Float[Array, "... n"]) -> Float[Array, "... n"]:
         return terms if self.weight is None else terms * self.weight
 
     def total(self, function: Callable[["Rows"], PyTree], chunk: int, join: Any = add) -> PyTree:
-        """The sum of `function` over chunks of rows. It must ignore those of weight 0."""
+        """The sum of `function` over chunks of these rows. It must ignore those of weight 0."""
         if len(self.x) <= 2 * chunk:
             return function(self)
 

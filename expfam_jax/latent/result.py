@@ -167,7 +167,7 @@ class EMResult(NamedResult):
             )
             rows = reading.keep(mode, given, arrangement, wide)
             table = arrangement.table(mode, rows, wide, math.prod(event))
-            kernel = evaluation.kernel(evaluation.by_row, (name,), self.model)
+            kernel = evaluation.kernel(evaluation.by_row, (name,), given.model)
             found = table.map(kernel, take(flatten(mode, fitted, batch), owner))[1]
             return mode.output(jax.tree.map(lambda a: arrangement.in_users_order(a, wide), found))
 
@@ -208,8 +208,7 @@ class EMResult(NamedResult):
             x = x[..., 0] + 1j * x[..., 1] if self.model.family.definition.is_complex else x
             return (x, hidden) if latent else x
 
-    def __getitem__(self, key: Any) -> "EMResult":
-        """Groups by label or mask; else columns likewise; else part of the batch by index."""
+    def _part(self, key: Any) -> "EMResult":
         per_fit = self.model, self._solution, self._setting, self._history
         arrangement, rows, (*parts, history) = self._arrangement.part(
             key, self.status.shape, self._rows, per_fit

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,7 +11,9 @@ import numpy as np
 from jaxtyping import Int
 
 from expfam_jax.core.runs import Table, merge, take
+from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status
+from expfam_jax.core.tiles import shared_out
 from expfam_jax.latent import evaluation, kernels
 from expfam_jax.latent.driver import Limits, Run
 from expfam_jax.latent.kernels import Plan, Solution
@@ -39,7 +42,8 @@ class Progress:
             and unfinished
             and time.monotonic() - self.began > _QUIET
         ):
-            from tqdm.auto import tqdm
+            with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets text
+                from tqdm.auto import tqdm
 
             self.bar = tqdm(desc="EM", unit=" passes", leave=False, disable=None)
         if self.bar is not None:
@@ -65,11 +69,20 @@ class Search(NamedTuple):
     chosen: Int[np.ndarray, " fits"] | None = None
 
     def _map(self, function: Any, width: int, *per_fit: Any, static: Any = ()) -> Any:
-        kernel = evaluation.kernel(function, (self.plan, *static), self.model, width)
+        # A start is drawn from all the rows, unless it is given.
+        pools = function is not kernels.regroup and (
+            function is not kernels.begin or self.init is not None
+        )
+        kernel = evaluation.kernel(function, (self.plan, *static), self.model, width, pools)
         return self.table.map(kernel, (self.model, self.setting, *per_fit), self.chosen)[0]
 
     def begin(self) -> Run:
-        return self._map(kernels.begin, self.plan.restarts, self.init, self.seed)
+        table = self.table
+        if shared_out(table.mode, table.lanes, table.sizes, by_rows=True)[1] and self.init is None:
+            table = (self.pilot() or self).table  # so that only a sample of the rows is gathered
+        return self._replace(table=table)._map(
+            kernels.begin, self.plan.restarts, self.init, self.seed
+        )
 
     def advance(self, runs: Run, most: int | None = None) -> Run:
         mode, (fits, width) = self.table.mode, runs.status.shape
@@ -93,7 +106,7 @@ class Search(NamedTuple):
                 return runs
             if self.watch:
                 self.watch(runs)
-            self.progress.update(budget, left := int(np.sum(unfinished)))
+            self.progress.update(budget, left := int(unfinished.sum()))
             if not left:
                 return runs
 
@@ -109,8 +122,8 @@ class Search(NamedTuple):
             runs, spent = self.advance(runs), spent + lost
             with np.errstate(invalid="ignore"):
                 gained = (
-                    np.asarray(runs.value - runs.discount).max(1)
-                    > np.asarray(leader.value - leader.discount)[:, 0] + 1
+                    on_host(runs.value - runs.discount).max(1)
+                    > on_host(leader.value - leader.discount)[:, 0] + 1
                 )
             if not gained.any():
                 break
@@ -158,7 +171,7 @@ def run(search: Search) -> Solution:
     if table.mode.traced:
         return found
     [lost] = np.nonzero(
-        np.isnan(np.asarray(found.log_likelihood)) & (np.asarray(found.status) != Status.BAD_DATA)
+        np.isnan(on_host(found.log_likelihood)) & (on_host(found.status) != Status.BAD_DATA)
     )
     if not len(lost):
         return found

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool
 from expfam_jax.core.blocks import each
 from expfam_jax.core.centring import frame_of
 from expfam_jax.core.prior import Prior
+from expfam_jax.core.sharding import from_all, pooled
 from expfam_jax.latent.maximisation import interior
 from expfam_jax.latent.records import Model, Rows, Setting
 
@@ -51,6 +52,10 @@ def of_one(
 ) -> Setting:
     rows = weights_of(omit, model, rows, present)
     typical = rows.x[0 if rows.weight is None else (rows.weight != 0).argmax()]
+    if rows.across is not None:  # that of the first device which has one
+        has_one = rows.weight is None or (rows.weight != 0).any()
+        found, candidates = from_all(rows.across, (jnp.asarray(has_one), typical))
+        typical = candidates[found.argmax()]
     origin = jnp.nan_to_num(model.places(typical)[0], posinf=0, neginf=0)
 
     def of(rows: Rows) -> tuple[Any, Any]:
@@ -69,7 +74,9 @@ def of_one(
     def join(a: Any, b: Any) -> Any:
         return jax.tree.map(jnp.add, a[0], b[0]), jax.tree.map(jnp.maximum, a[1], b[1])
 
-    (n, bad, base, mass, moment), (below, above) = rows.total(of, _CHUNK, join)
+    (n, bad, base, mass, moment), (below, above) = pooled(
+        rows.across, rows.total(of, _CHUNK, join), join
+    )
     centre = origin + moment / jnp.where(mass > 0, mass, 1)
     frame = frame_of(model.centring, centre, origin - below, origin + above)
     valid = (bad == 0) & (n > 0) & jnp.isfinite(n + base)

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from expfam_jax.core import inversion
@@ -19,6 +18,7 @@ from expfam_jax.core.measure import has_atom
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.problem import Problem, Solution
+from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.mle.moments import Moments, mean_log_density
 from expfam_jax.mle.negative_binomial import fit_with_size
@@ -167,12 +167,12 @@ def fit(
         else:
             result = _fit_summary(mode, adopt(mode, family, x), priors, settings)
         if not mode.traced:
-            status = np.asarray(result.status)
+            status = on_host(result.status)
             if status.any():
                 if status.ndim == 0 and status == Status.BAD_DATA:
                     empty = "The summary holds no rows, or a bad one."
                     raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
-                require_a_start(status, np.asarray(result.n_iter))
+                require_a_start(status, on_host(result.n_iter))
                 if priors is not None:
                     blame_prior(mode, family, priors, status)
                 warn_of_failures(status, result._labels.name)

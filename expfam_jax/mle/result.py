@@ -251,8 +251,7 @@ class FitResult(NamedResult):
             raise ValueError("groups= needs a result that was fitted by groups, and rows in x.")
         return self._labels.groups.locate(label_columns(groups, row_axes[-1]))
 
-    def __getitem__(self, key: Any) -> "FitResult":
-        """Groups by label or mask; else columns likewise; else part of the batch by index."""
+    def _part(self, key: Any) -> "FitResult":
         place, labels = self._labels.choose(key, self.status.shape)
         family, fit = jax.tree.map(lambda leaf: leaf[place], (self.family, self._fit))
         return FitResult(family, fit, labels)

@@ -11,6 +11,7 @@ from expfam_jax.core.definition import Definition, all_finite
 from expfam_jax.core.family import Family
 from expfam_jax.core.labels import Axis, Labels, factorize, label_columns
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import also_bad
 from expfam_jax.core.tiles import Runs
 
@@ -131,8 +132,8 @@ def _examine(definition: Definition, x: jax.Array) -> tuple[jax.Array, jax.Array
 
 def explain_bad_data(mode: Mode, family: Family, sample: Sample) -> str:
     """Why an unbatched sample cannot be fitted: the first bad row, its value and the cause."""
-    x = np.asarray(sample.x, mode.dtype)
-    weights = np.ones(len(x)) if sample.weights is None else np.asarray(sample.weights)
+    x, mode = on_host(sample.x).astype(mode.dtype, copy=False), mode.local
+    weights = np.ones(len(x)) if sample.weights is None else on_host(sample.weights)
     flat = x.reshape(len(x), int(np.prod(sample.event)))
     missing = np.isnan(flat).any(1)
     kept = (weights != 0) & ~((missing | np.isnan(weights)) & sample.omit)

@@ -15,6 +15,7 @@ from expfam_jax.core.definition import Layout
 from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.labels import Labels, factorize
 from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.tiles import Runs, reduce_runs
 from expfam_jax.mle.moments import Moments, pooling, row_reduction
@@ -166,7 +167,7 @@ def summarize(
         sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
         summary = summarize_sample(mode, family, sample)
         if not mode.traced:
-            bad = np.isnan(np.asarray(summary.n))
+            bad = np.isnan(on_host(summary.n))
             if bad.ndim == 0 and bad:
                 raise ValueError(explain_bad_data(mode, family, sample))
             warn_of_failures(bad * Status.BAD_DATA, sample.labels.name)

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from expfam_jax.core.sharding import Across, pooled
 from expfam_jax.numerics import triangular
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.rows import Rows
@@ -27,7 +28,10 @@ class Basis(NamedTuple):
 
 
 def orthogonalise(
-    x: Float[Array, "n p"], kept_rows: Bool[Array, " n"], penalised: Bool[Array, " p"] | None
+    x: Float[Array, "n p"],
+    kept_rows: Bool[Array, " n"],
+    penalised: Bool[Array, " p"] | None,
+    across: Across | None = None,
 ) -> tuple[Basis, Float[Array, " n"]]:
     """The basis, and the weights of the rows under which it is orthonormal.
 
@@ -38,12 +42,13 @@ def orthogonalise(
     p, info = x.shape[1], jnp.finfo(x.dtype)
     resolved, aliased = (3e-5, 256 * info.eps) if info.bits == 64 else (1e-2, 2 * info.eps)
     x = jnp.where(kept_rows[:, None], x, 0)
-    typical = jnp.log2(jnp.where(x != 0, jnp.abs(x), 1)).sum(0) / jnp.maximum((x != 0).sum(0), 1)
+    sums = jnp.log2(jnp.where(x != 0, jnp.abs(x), 1)).sum(0), (x != 0).sum(0), kept_rows.sum()
+    logs, entries, count = pooled(across, sums)
+    typical, count = logs / jnp.maximum(entries, 1), jnp.maximum(count, 1).astype(x.dtype)
     unit = jnp.ldexp(jnp.ones(p, x.dtype), -typical.round().astype(jnp.int32))
     damping = 1 / jnp.maximum(jnp.abs(x * unit).max(1) / _FAR_OUT, 1)
     scaled = x * unit * damping[:, None]
-    count = jnp.maximum(kept_rows.sum(), 1).astype(x.dtype)
-    sizes = jnp.sqrt((scaled**2).sum(0) / count)
+    sizes = jnp.sqrt(pooled(across, (scaled**2).sum(0)) / count)
     if penalised is not None:
         sizes = jnp.where(penalised & (sizes == 0), 1, sizes)
 
@@ -51,7 +56,7 @@ def orthogonalise(
         def of(rows: Rows) -> Array:
             return rows.replace(x=rows.x @ matrix).gram(jnp.ones_like(rows.t)[None])
 
-        found = Rows(scaled, damping[None], None, None).total(of) / count
+        found = Rows(scaled, damping[None], None, None, across=across).total(of) / count
         extra = 0 * matrix if penalised is None else (penalised * sizes)[:, None] * matrix
         return found if penalised is None else found + extra.T @ extra
 

@@ -12,6 +12,7 @@ from expfam_jax.core import inversion
 from expfam_jax.core.blocks import each
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories
+from expfam_jax.core.sharding import Across, pooled
 from expfam_jax.regression.models import Centre, Declared, Derived, Limit, LinkChoice
 from expfam_jax.regression.multinomial import Multinomial
 from expfam_jax.regression.rows import Rows
@@ -42,6 +43,7 @@ class Data(NamedTuple):
     trials: Float[Any, "#fits n"] | None = None
     cluster: Int[Any, "#fits n"] | None = None
     limit: Int[Any, "#fits n outcomes"] | None = None
+    across: Across | None = None
 
 
 class Given(NamedTuple):
@@ -128,12 +130,21 @@ def kept_rows(plan: Plan, model: Model, data: Data, present: Array | None) -> Ar
 
 
 def _summarise(
-    plan: Plan, model: Model, t: Array, weight: Array | None, count: Array, dispersion: Array
+    plan: Plan,
+    across: Across | None,
+    model: Model,
+    t: Array,
+    weight: Array | None,
+    count: Array,
+    dispersion: Array,
 ) -> tuple[Centre, Array, Array, Array]:
-    mass = t.shape[1] if weight is None else weight.sum()
+    mass = pooled(across, t.shape[1] if weight is None else weight.sum())
 
     def mean(terms: Array) -> Array:
-        return (terms if weight is None else terms * weight).sum(1, keepdims=True) / mass
+        return (
+            pooled(across, (terms if weight is None else terms * weight).sum(1, keepdims=True))
+            / mass
+        )
 
     first = mean(t)
     variance = mean((t - first) ** 2)
@@ -169,18 +180,21 @@ def prepare(plan: Plan, data: Data, present: Array | None, given: Given) -> Bloc
         weight, good = _product(frequency, precision), good | ~keep
         t = jnp.where(keep[:, None], t, 0)
         offset = None if offset is None else jnp.where(keep[:, None], offset, 0)
-    count = frequency.sum(1)
+    count = pooled(data.across, frequency.sum(1))
     centre, unit, share, rounding = each(
-        lambda *a: _summarise(plan, *a), model, t, weight, count, given.dispersion
+        lambda *a: _summarise(plan, data.across, *a), model, t, weight, count, given.dispersion
     )
     if keep is not None:
         t = jnp.where(keep[:, None], t, centre.mean)
     fits = max(map(len, jax.tree.leaves((data, present, given))))
     limit = None if data.limit is None else data.limit.mT
-    rows = Rows(data.x, t, weight, offset, limit, packed=len(data.x) == 1 and fits > 2)
+    rows = Rows(
+        data.x, t, weight, offset, limit, across=data.across, packed=len(data.x) == 1 and fits > 2
+    )
     ridge = None
     if given.l2 is not None:
         ridge = jnp.sqrt(given.l2)[..., None] * jnp.eye(given.l2.shape[1], dtype=t.dtype)
     fit = Fit(model, rows, centre, given.dispersion, ridge, count, unit, share, rounding)
-    valid = jnp.broadcast_to(good.all(1) & (count > 0) & (count < jnp.inf), (fits,))
+    good = pooled(data.across, good.all(1), jnp.logical_and)
+    valid = jnp.broadcast_to(good & (count > 0) & (count < jnp.inf), (fits,))
     return Block(fit, valid, frequency, trials, precision)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 
 from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import differentiable
+from expfam_jax.core.sharding import pooled
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import triangular
 from expfam_jax.numerics.refine import refine
@@ -40,7 +41,7 @@ def saturated(block: Block, y: Array, dispersion: Array | None) -> Float[Array, 
             jnp.ones((), y.dtype),
         )
     logs = fit.model.saturated(y, fit.rows.t, dispersion / precision)
-    return jnp.where(frequency > 0, frequency * logs, 0).sum()
+    return pooled(fit.rows.across, jnp.where(frequency > 0, frequency * logs, 0).sum())
 
 
 def half_deviance(block: Block, point: Float[Array, " d"]) -> Float[Array, ""]:
@@ -83,7 +84,7 @@ def _sandwich(cov: Covariance, block: Block, cluster: Array | None, s: Solution)
         rest = 1 - precision * fit.model.information(state)[0, 0] * (white[0] ** 2).sum(1)
         scores /= jnp.where(rest > jnp.finfo(rest.dtype).eps ** 0.6, rest, jnp.nan)[:, None]
     if cluster is None:
-        meat = (frequency[:, None] * scores).T @ scores
+        meat = pooled(fit.rows.across, (frequency[:, None] * scores).T @ scores)
         meat *= s.n / (s.n - s.df) if cov == "hc1" else 1
     else:
         sums, sizes = (

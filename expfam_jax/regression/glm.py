@@ -13,6 +13,7 @@ from expfam_jax.core.broadcasting import Batched, reshape_batch
 from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.form import Categories
 from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.tiles import Runs
 from expfam_jax.mle.sample import NanPolicy, omits, read_groups
@@ -62,7 +63,8 @@ def solve(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> GLMResult:
         shared = (
             stages.shares_design(table) and options.cov == "model" and table.rows.cluster is None
         )
-        kernel = stages.kernel(errors.conclude, (plan, options), table, given, shared)
+        pools = table.rows.cluster is None
+        kernel = stages.kernel(errors.conclude, (plan, options), table, given, shared, pools)
         solution, _ = table.map(kernel, (given, solution))
     data = problem.data._replace(
         limit=reshape_batch(limit, 1, problem.about.arrangement.lanes(batch))
@@ -180,7 +182,7 @@ def glm(
         )
         result = solve(mode, Problem(laid_out, given, about), batch)
         if not mode.traced:
-            status = np.asarray(result.status)
+            status = on_host(result.status)
             if status.ndim == 0 and status == Status.BAD_DATA:
                 raise ValueError(bad_data.explain(mode, plan, family, inputs, whole))
             warn_of_failures(status, inputs.labels.name)

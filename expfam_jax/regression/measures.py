@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float
 from expfam_jax.core.blocks import each
 from expfam_jax.core.form import MeanForm
 from expfam_jax.core.gradients import differentiable, select
+from expfam_jax.core.sharding import pooled
 from expfam_jax.regression import errors
 from expfam_jax.regression.block import Block, Data, Given, Plan, prepare
 from expfam_jax.regression.errors import Options
@@ -49,7 +50,10 @@ def _without_columns(
     block: Block, data: Data, given: Given, s: Solution
 ) -> tuple[Array, Bool[Array, ""]]:
     x, kept = data.x, block.fit.rows.kept[:, None]
-    low, high = jnp.where(kept, x, jnp.inf).min(0), jnp.where(kept, x, -jnp.inf).max(0)
+    low, high = (
+        sign * pooled(data.across, jnp.where(kept, sign * x, -jnp.inf).max(0), jnp.maximum)
+        for sign in (-1, 1)
+    )
     return 2 * errors.half_deviance(block, 0 * s.point), ((low == high) & (low != 0)).any()
 
 

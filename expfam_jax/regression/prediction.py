@@ -152,7 +152,8 @@ def predict(
         limit = limits.at_new_rows(fitted, s, table, owner)
         table = table._replace(rows=table.rows._replace(limit=limit))
     shared = stages.shares_design(table) and interval is None
-    kernel = stages.kernel(_for_block, (plan, (scale, interval, separated)), table, given, shared)
+    static = plan, (scale, interval, separated)
+    kernel = stages.kernel(_for_block, static, table, given, shared, pools=True)
     _, found = table.map(kernel, take((given, s, quantile), owner))
 
     def arrange(part: Any) -> Any:

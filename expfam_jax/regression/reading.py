@@ -39,7 +39,7 @@ class Inputs(NamedTuple):
 
     @property
     def batched(self) -> Batched:
-        ranks = 2, 1 + len(self.event), 2, 1, 1, 1, 1, 2
+        ranks = 2, 1 + len(self.event), 2, 1, 1, 1, 1, 2, 0
         return Batched(
             self.data, tuple(r for r, a in zip(ranks, self.data, strict=True) if a is not None)
         )

@@ -150,7 +150,8 @@ class GLMResult(Result):
     def _map(self, mode: Mode, function: Any, *static: Any) -> tuple[PyTree, PyTree]:
         batch, plan = self.status.shape, self._problem.about.plan
         table, given = self._problem.table(mode, batch)
-        kernel = stages.kernel(function, (plan, *static), table, given, stages.shares_design(table))
+        shared = stages.shares_design(table)
+        kernel = stages.kernel(function, (plan, *static), table, given, shared, pools=True)
         per_fit, per_row = table.map(kernel, (given, flatten(mode, self._solution, batch)))
         return reshape_batch(per_fit, 1, batch), per_row
 
@@ -182,7 +183,7 @@ class GLMResult(Result):
         solution, limit = stages.solve(plan, table, given)
         table = table._replace(rows=table.rows._replace(limit=limit))
         options = about.options if plan.estimated else Options(None, "model")
-        kernel = stages.kernel(measures.totals, (plan, options), table, given, True)
+        kernel = stages.kernel(measures.totals, (plan, options), table, given, True, pools=True)
         found = table.map(kernel, (given, solution))[0].deviance
         found = mode.xp.where(solution.status == Status.MAX_ITER, np.nan, found).reshape(batch)
         constant = "Intercept" in about.names if about.coding else constant
@@ -298,8 +299,7 @@ class GLMResult(Result):
             quantile = self._quantile(mode, level) if kind else solution.n
             return prediction.predict(mode, problem, solution, new, groups, quantile, scale, kind)
 
-    def __getitem__(self, key: Any) -> "GLMResult":
-        """Groups by label or mask; else columns likewise; else part of the batch by index."""
+    def _part(self, key: Any) -> "GLMResult":
         problem, about = self._problem, self._problem.about
         per_fit = self._solution, problem.given
         arrangement, data, (solution, given) = about.arrangement.part(

@@ -36,7 +36,7 @@ def rotate(rotation: Rotation, fit: Fit, given: Given) -> tuple[Fit, Basis, Arra
     if rotation == "shared":
         kept = kept.any(0, keepdims=True)
         penalised = None if penalised is None else penalised.any(0, keepdims=True)
-    basis, damping = each(orthogonalise, lax.stop_gradient(x), kept, penalised)
+    basis, damping = each(orthogonalise, lax.stop_gradient(x), kept, penalised, fit.rows.across)
     rows = fit.rows.replace(x=jnp.where(kept[..., None], x, 0))
     return in_basis(fit._replace(rows=rows), basis.matrix), basis, damping
 

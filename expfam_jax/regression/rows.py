@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 
 from expfam_jax.core.batching import workers
 from expfam_jax.core.blocks import add, fold
+from expfam_jax.core.sharding import Across, pooled
 from expfam_jax.numerics.linalg import add_along
 from expfam_jax.regression.models import ByRow, Limit, Weights
 
@@ -28,6 +29,7 @@ class Rows:
     offset: ByRow | None
     limit: Limit = None
     stride: Int[Array, ""] | None = None  # sums are estimated from every so many chunks
+    across: Across | None = None
     # Many fits share x, so all their Hessians are one product with the entries of xxᵀ.
     packed: bool = dataclasses.field(default=False, metadata={"static": True})
 
@@ -71,11 +73,11 @@ class Rows:
             return min(_CHUNK, max(64, 2 * _PRODUCTS // self.x.shape[-1] ** 2))
         return _CHUNK * min(workers(), 8)
 
-    def total(self, function: Callable[["Rows"], PyTree], join: Any = add) -> PyTree:
+    def total(self, function: Callable[["Rows"], PyTree], join: Any = None) -> PyTree:
         """The sum of `function` over chunks of rows. It must ignore those of weight 0."""
         chunk, stride = self.chunk, 1 if self.stride is None else self.stride
         if len(self.x) <= 2 * chunk:
-            return function(self)
+            return pooled(self.across, function(self), join)
 
         def part(start: Array, fresh: Array) -> PyTree:
             rows = self.replace(x=None, stride=None)
@@ -83,7 +85,8 @@ class Rows:
             x = lax.optimization_barrier(lax.dynamic_slice_in_dim(self.x, start, chunk))
             return function(rows.replace(x=x, weight=rows.weigh((stride * fresh).astype(x.dtype))))
 
-        return fold(part, len(self.x), chunk, stride=stride, join=join)
+        found = fold(part, len(self.x), chunk, stride=stride, join=join or add)
+        return pooled(self.across, found, join)
 
 
 def _triangle(size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from expfam_jax.core import newton
 from expfam_jax.core.blocks import each, spread
 from expfam_jax.core.gradients import select
+from expfam_jax.core.sharding import pooled
 from expfam_jax.numerics import linalg, triangular
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit, Plan
@@ -263,7 +264,7 @@ def start(
         rows = fit.rows.replace(t=t, weight=fit.rows.weigh(weight))
         point, inflation = _first_step(plan, fit._replace(rows=rows), free)
         by_row = each(losses, fit, point)
-        loss = by_row.sum(1) + each(ridge_penalty, fit, point)
+        loss = pooled(fit.rows.across, by_row.sum(1)) + each(ridge_penalty, fit, point)
         better = (loss < least) & ((count < first_steps) | jnp.isinf(least))
         boost = jnp.where(jnp.isfinite(by_row) | (count < first_steps), boost, 3 * boost)
         best, least = select(better, (point, loss), (best, least))

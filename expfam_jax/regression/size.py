@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import select
+from expfam_jax.core.sharding import pooled
 from expfam_jax.families import negative_binomial
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.poisson import overdispersion_gain
@@ -31,6 +32,11 @@ _REFINING, _LIMIT = len(_PROBES) + 1, len(_PROBES) + 2
 
 def of_size(fit: Fit, alpha: PerFit) -> Fit:
     return fit._replace(model=dataclasses.replace(fit.model, family=negative_binomial(1 / alpha)))
+
+
+def _largest(fit: Fit) -> PerFit:
+    """Of the counts, or 1."""
+    return jnp.maximum(pooled(fit.rows.across, fit.rows.t.max((1, 2)), jnp.maximum), 1)
 
 
 def _loss(fit: Fit, point: Float[Array, " d"], alpha: Float[Array, ""]) -> Float[Array, ""]:
@@ -77,7 +83,7 @@ def _with_size(
     hold all its coefficients, so there a few values of α get a fit of their own.
     """
     double = start.dtype.itemsize == 8
-    largest = jnp.broadcast_to(jnp.maximum(fit.rows.t.max((1, 2)), 1), active.shape)
+    largest = jnp.broadcast_to(_largest(fit), active.shape)
     least = (1e-10 if double else 1e-3) / largest
     grid = jnp.geomspace(0.1 / largest, 16, _GRID, dtype=start.dtype)
     enough = tolerance * jnp.sqrt(jnp.maximum(fit.n, 25)) * (1e-4 if double else 0.02)
@@ -150,7 +156,7 @@ def _with_size(
 
 def finite_alpha(fit: Fit, size: PerFit) -> PerFit:
     """1 / size, or for the Poisson limit an α so small that it is the same to rounding."""
-    tiny = jnp.finfo(size.dtype).eps / jnp.maximum(fit.rows.t.max((1, 2)), 1)
+    tiny = jnp.finfo(size.dtype).eps / _largest(fit)
     return jnp.where(jnp.isfinite(size), 1 / size, tiny)
 
 

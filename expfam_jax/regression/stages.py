@@ -6,6 +6,7 @@ alone, so a hard fit does not hold up its neighbours.
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -13,7 +14,9 @@ from jaxtyping import Array, PyTree
 
 from expfam_jax.core.gradients import select
 from expfam_jax.core.runs import Kernel, Table, merge, take
+from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status
+from expfam_jax.core.tiles import shared_out
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression import implicit
 from expfam_jax.regression.block import Data, Given, Plan, model_of, prepare
@@ -49,8 +52,17 @@ def _both(plan: Plan, rotation: Rotation, data: Data, present: Any, given: Given
     return implicit.attach(plan, data, present, given, solution), limit.mT
 
 
+def _attach(plan: Plan, data: Data, present: Any, per_fit: tuple[Given, Solution]) -> PyTree:
+    return implicit.attach(plan, data, present, *per_fit), None
+
+
 def kernel(
-    function: Any, static: tuple[Any, ...], table: Table, given: Given, shared: bool
+    function: Any,
+    static: tuple[Any, ...],
+    table: Table,
+    given: Given,
+    shared: bool,
+    pools: bool = False,
 ) -> Kernel:
     """With a `shared` design a block holds no copy of it, and wants many fits for its products."""
     p = table.rows.x.shape[-1]
@@ -61,11 +73,26 @@ def kernel(
         rows = max(min(n, 512), n // 16) if shared and not table.small else n * p // 4
         return max(128, rows * k * work + (k * p) ** 2 // 4)
 
-    return Kernel(function, static, cost)
+    return Kernel(function, static, cost, pools)
 
 
 def shares_design(table: Table) -> bool:
     return len(table.rows.x) == 1 and len(table.sizes) == 1 and table.lanes > 1
+
+
+def _by_shares_of_rows(plan: Plan, both: Kernel, table: Table, given: Given) -> PyTree:
+    """Inside a trace. The rows are brought together only if a fit needs the thorough solver."""
+    plain, settings = table._replace(rows=lax.stop_gradient(table.rows)), lax.stop_gradient(given)
+    quickly = kernel(_quick, (plan, "own"), table, given, False, pools=True)
+    (solution, verdict), _ = plain.map(quickly, settings)
+    none = jax.tree.map(jnp.zeros_like, jax.eval_shape(lambda: plain.map(both, settings)[1]))
+    solution, limit = lax.cond(
+        anywhere(verdict != Verdict.SETTLED),
+        lambda: plain.map(both, settings),
+        lambda: (solution, none),
+    )
+    attach = kernel(_attach, (plan,), table, given, False, pools=True)
+    return table.map(attach, (given, solution))[0], limit
 
 
 def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
@@ -75,12 +102,21 @@ def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
     first: Rotation = (
         "shared" if shared else "own" if table.small or len(table.sizes) > 1 else "none"
     )
+    lane_axes, row_axes, _ = shared_out(mode, table.lanes, table.sizes, by_rows=True)
+    both = kernel(_both, (plan, first), table, given, False)
     if mode.traced:
-        return table.map(kernel(_both, (plan, first), table, given, False), given)
+        return _by_shares_of_rows(plan, both, table, given) if row_axes else table.map(both, given)
     (solution, verdict), limit = table.map(
-        kernel(_quick, (plan, first), table, given, shared), given
+        kernel(_quick, (plan, first), table, given, shared, pools=True), given
     )
-    verdict = np.array(verdict)
+    verdict = on_host(verdict).copy()
+    if row_axes and verdict.any() and first != "own":
+        rotated = kernel(_quick, (plan, "own"), table, given, False, pools=True)
+        (solution, verdict), first = table.map(rotated, given)[0], "own"
+        verdict = on_host(verdict).copy()
+    if lane_axes and verdict.any():  # choosing the hard fits would move their rows
+        solution, limit = table.map(both, given)
+        return solution, limit if limit.any() else None
     later = [(_quick, "own", [Verdict.ROTATE])] * (first != "own")
     later += [(_thorough, "shared", [Verdict.EXAMINE])] * (shared and not table.small)
     later += [(_thorough, "own", [Verdict.EXAMINE, Verdict.ROTATE])]
@@ -91,8 +127,8 @@ def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
         stage = kernel(function, (plan, rotation), table, given, rotation == "shared")
         (found, outcome), limits = table.map(stage, take(given, chosen), chosen)
         if function is _quick:  # the shared basis is known not to suit these
-            outcome = np.where(np.asarray(outcome) == Verdict.SETTLED, 0, Verdict.ROTATE)
-        verdict[chosen] = outcome
+            outcome = np.where(on_host(outcome) == Verdict.SETTLED, 0, Verdict.ROTATE)
+        verdict[chosen] = on_host(outcome)
         found = found._replace(n_iter=found.n_iter + solution.n_iter[chosen])
         solution = merge(mode, solution, chosen, found)
         if limits is not None:
