@@ -87,8 +87,8 @@ def _of_glm(mode: Mode, result: GLMResult, parameter: Any, level: float, points:
     top = np.where(np.isnan(top) & ~np.isnan(ends).all(1), 0, top)
     estimate = np.reshape(result._solution.coef, (math.prod(batch), padded))[:, index]
     log_likelihood = top[:, None] - profiles.fall(index, values)
-    found = Profile(values, log_likelihood, estimate, *ends.T, top - quantile**2 / 2)
-    return mode.floats(reshape_batch(found, 1, batch))
+    found = values, log_likelihood, estimate, *ends.T, top - quantile**2 / 2
+    return Profile(*mode.floats(reshape_batch(found, 1, batch)))
 
 
 def profile(

@@ -30,16 +30,19 @@ _MAX_ITER = 100
 
 class _Spring(NamedTuple):
     stretch: Callable[[Vector], tuple[PerFit, Vector]]  # g in standard errors, and its gradient
+    stiffness: PerFit
     coarseness: PerFit  # the size in those of the terms that are rounded to make it
     information: Matrix  # where it is at rest
 
 
 class _Balance(NamedTuple):
+    distance: PerFit  # of the mark
     point: Vector
     value: PerFit
     root: PerFit
+    noise: PerFit
     solved: Mask
-    on_edge: Mask
+    arrived: Mask
     levels_off: Mask
 
 
@@ -68,10 +71,10 @@ def _ray(region: Region, slope: Vector, root: PerFit) -> tuple[Vector, PerFit]:
 
 
 def _balance(
-    region: Region, spring: _Spring, mark: PerFit, start: Vector, going: Mask
+    region: Region, spring: _Spring, mark: PerFit, last: _Balance, going: Mask
 ) -> tuple[newton.Outcome, Mask]:
     """Minimise the rise plus the spring's energy, and say whether that succeeded."""
-    stiffness, eps = _STIFFNESS / region.fit.mass, region.eps
+    stiffness, eps, start = spring.stiffness / region.fit.mass, region.eps, last.point
     curvatures = linalg.diagonal(spring.information)
     steps = entrywise(lambda h: eps ** (1 / 3) * jax.lax.rsqrt(jnp.where(h > 0, h, 1)), curvatures)
     # Entries that return to their limits take the curvature with them, all but this trace of it.
@@ -100,6 +103,7 @@ def _balance(
     # The last step is taken unseen, and an error along the edge counts only by its square.
     unit = jax.lax.rsqrt(region.fit.mass)
     tolerance = unit * (region.tolerance**0.75 + 2 * eps * spring.coarseness)
+    tolerance += jnp.fmin(3 * last.noise, 0.05 * unit)  # a search that drowns takes no last step
     minimize = functools.partial(
         newton.minimize,
         objective,
@@ -133,8 +137,8 @@ def _climb(
     information = region.information(start, region.rise(start))
     error = _steepest(region, information, slope)[1]
     # A g that grows or fades by orders of magnitude is measured from where it is calmer.
-    calm = entrywise(lambda a, b: jnp.where(wald[1] < error, a, b), wald, (origin, error))
-    scale = functools.partial(g.unbounded, *calm)
+    centre, least = entrywise(lambda a, b: jnp.where(wald[1] < error, a, b), wald, (origin, error))
+    scale = functools.partial(g.unbounded, centre, least)
     zero, unit = jax.jvp(scale, (origin,), (error,))
 
     def stretch(point: Vector) -> tuple[PerFit, Vector]:
@@ -143,32 +147,39 @@ def _climb(
         factor *= side / unit
         return side * (scaled - zero) / unit, entrywise(lambda s: s / error * factor, slope)
 
-    spring = _Spring(stretch, jnp.abs(origin) / error + jnp.abs(zero) / unit, information)
+    # A profile that levels off within one standard error is concave by about its slope.
+    stiffness = _STIFFNESS + 3 * z * unit
+    coarseness = jnp.abs(origin) / error + jnp.abs(zero) / unit
+    spring = _Spring(stretch, stiffness, coarseness, information)
     attained = region.fit.status == Status.CONVERGED
     slack = jnp.where(attained, jnp.minimum(side * (scale(top) - zero) / unit, 0), 0)
 
     def excess(distance: PerFit, going: Mask, last: _Balance) -> tuple[PerFit, _Balance]:
-        mark = slack + distance * jnp.where(attained, z / _STIFFNESS - slack, 1)
-        run, solved = _balance(region, spring, mark, last.point, going)
+        mark = slack + distance * jnp.where(attained, z / stiffness - slack, 1)
+        run, solved = _balance(region, spring, mark, last, going)
         value, root = g.at(region, run.point), region.root(region.rise(run.point).value)
         root = jnp.where(attained | (side * (value - top) >= 0), root, -root)
-        noise = jnp.minimum(4 * attained * run.noise * jnp.sqrt(region.fit.mass), _MISS)
-        noise += region.tolerance + 4 * region.eps * spring.coarseness
+        noise = jnp.minimum(run.noise * jnp.sqrt(region.fit.mass), _MISS)
+        noise += region.tolerance + 4 * region.eps * coarseness
         gone = side * (scale(value) - zero)
-        pull = _STIFFNESS * jnp.abs(mark - gone / unit)
+        pull = stiffness * jnp.abs(mark - gone / unit)
         levels_off = (gone > _FAR) & (_FLAT * pull / unit < (z * z - root * root) / 2)
-        on_edge = solved & (jnp.abs(root - z) <= noise + _MISS)
-        found = _Balance(run.point, value, root, solved, on_edge, levels_off)
+        on_edge = jnp.abs(root - z) <= noise + _MISS
+        # An extreme inside the region stays where it is, however hard the pull.
+        felt = region.tolerance * jnp.minimum(error, jnp.abs(value)) + region.eps * jnp.abs(value)
+        stays = (jnp.abs(value - last.value) <= felt) & (jnp.abs(root - last.root) < _MISS)
+        inside = stays & (root < z) & ~on_edge & (distance > 2 * jnp.maximum(last.distance, 2))
+        fields = value, root, run.noise, solved, on_edge | inside, levels_off
+        found = _Balance(distance, run.point, *fields)
         found = entrywise(lambda a, b: jnp.where(going, a, b), found, last)
         value = jnp.where(jnp.abs(root - z) <= noise, 0, root / z - 1)
-        return jnp.where(levels_off, jnp.nan, value), found
+        return jnp.where(levels_off | inside, jnp.nan, value), found
 
     flat, no = ~(error > 0) & jnp.isfinite(linalg.total(slope)), jnp.zeros_like(going)
-    first = _Balance(start, origin, z, no, no, no)
+    first = _Balance(0 * z, start, origin, z, 0 * z, no, no, no)
     tolerance = jnp.full_like(z, region.tolerance / 16)
     distance, last = crossings(excess, going & ~flat, attained, tolerance, first)
-    # A mark that runs off leaves g at an extreme inside the region.
-    value = jnp.where(last.on_edge | last.solved & (distance == jnp.inf), last.value, jnp.nan)
+    value = jnp.where(last.solved & (last.arrived | (distance == jnp.inf)), last.value, jnp.nan)
     value = jnp.where(last.levels_off, g.end(side), jnp.where(flat, origin, value))
     return value, jnp.abs(last.root), flat
 

@@ -1,4 +1,4 @@
-"""Profile likelihood for a block of fits: the values at given signed roots of the ratio statistic."""
+"""Profile likelihood for a block of fits: values at given signed roots of the ratio statistic."""
 
 import functools
 import math
@@ -35,7 +35,7 @@ _Curve = Float[Array, "fits roots"]
 def warn_of_gaps(found: PyTree, fit: Fitted, name: Callable[..., str]) -> None:
     """`fit` has warned of its own failures. These are the fits that only the profile fails on."""
     status = np.asarray(fit.status)
-    sound = (status <= Status.NO_MLE) & np.isfinite(fit.log_likelihood)
+    sound = (status <= Status.NO_MLE) & np.isfinite(np.asarray(fit.log_likelihood))
     gaps = [np.isnan(a).any(tuple(range(status.ndim, a.ndim))) for a in jax.tree.leaves(found)]
     warn_of_some(sound & np.any(gaps, axis=0), _NOT_FOUND, name)
 

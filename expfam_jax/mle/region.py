@@ -71,9 +71,9 @@ class Region:
         self.top = self._loss(self.centre)
 
     def _expand(self, point: Vector) -> Expansion:
-        value, *slopes = expand(self.family, self.layout, point, curves.objective, self.target)
+        value, slope, bend = expand(self.family, self.layout, point, curves.objective, self.target)
         size = each(_size, self.family, self.layout.from_vectors(point), self.target)
-        return Expansion(value, *slopes, jnp.abs(value) + 2 * size)
+        return Expansion(value, slope, bend, jnp.abs(value) + 2 * size)
 
     def rise(self, point: Vector) -> Expansion:
         """For one row. It is NaN outside the domain."""
@@ -125,7 +125,7 @@ class Region:
                 rise = self.rise(along(self.centre, direction, there))
                 root = jnp.where(walking, self.root(rise.value), root)
                 place = _Place(there, root, linalg.diagonal(rise.hessian))
-                taken, again = walking & (root <= z + self.tolerance), False
+                taken, again = walking & (root <= z + self.tolerance), jnp.zeros_like(walking)
                 if self.may_have_poles:  # then a stride is halved until no curvature leaps
                     ends = self.free, inside.curvatures, place.curvatures
                     again = taken & ~linalg.every(entrywise(is_gentle, *ends)) & (stride > least)

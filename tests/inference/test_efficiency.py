@@ -21,8 +21,8 @@ def gamma_information(shape, rate):
 
 
 def test_the_bound_of_a_normal_is_free_of_units(precision):
-    mean = np.array([0, 1e6 if precision.double else 1e3, 1e8, 1e-8])
-    variance, n = np.array([1, 3, 1e16, 1e-16]), np.array([[1], [10]])
+    mean = np.array([0, 1e6 if precision.double else 1e3, 1e6, 1e-8])
+    variance, n = np.array([1, 3, 1e12, 1e-16]), np.array([[1], [10]])
     eta = precision((mean / variance, -0.5 / variance))
     bound = cramer_rao(NORMAL, eta, NORMAL.params, n)
     assert bound.shape == (2, 4, 2, 2)

@@ -29,7 +29,7 @@ def test_a_normal_has_its_closed_forms_at_any_length_and_scale(precision, rng):
     mean, variance = (f(np.asarray(x, float), 1, keepdims=True) for f in (np.mean, np.var))
     rtol = 1e-5 if precision.double else 5e-3
     assert_close(ends["mean"] - mean, np.sqrt(variance * np.expm1(Q / n)) * [-1, 1], rtol)
-    ratio = ends["variance"] / variance
+    ratio = np.asarray(ends["variance"], float) / variance
     assert_close(n * (np.log(ratio) + 1 / ratio - 1), Q, rtol)
     assert ((ratio > 1) == [False, True]).all()
 
