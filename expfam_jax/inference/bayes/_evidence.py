@@ -8,7 +8,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PyTree
 
 from expfam_jax.core.broadcasting import Batched, apply, batch_shape
 from expfam_jax.core.definition import Definition, inner
@@ -84,7 +84,7 @@ def of_update(
     return each(mode, log_evidence, method, now.target, *given).reshape(batch)
 
 
-def _chosen(mode: Mode, tree: PyTree, places: Int[Array, " fits"]) -> PyTree:
+def _chosen(mode: Mode, tree: PyTree, places: Int[ArrayLike, " fits"]) -> PyTree:
     return jax.tree.map(lambda leaf: mode.xp.asarray(leaf)[places], tree)
 
 

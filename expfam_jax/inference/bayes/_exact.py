@@ -194,7 +194,8 @@ class Product(NamedTuple):
     laws: list[Any]
 
     def log_density(self, eta: PyTree) -> Array:
-        return sum(law.log_density(part) for law, part in zip(self.laws, eta, strict=True))
+        pairs = zip(self.laws, eta, strict=True)
+        return jnp.stack([law.log_density(part) for law, part in pairs]).sum()
 
     def ends(self, q: _Pair) -> Params:
         return numbered([law.ends(q) for law in self.laws])

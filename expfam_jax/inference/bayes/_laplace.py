@@ -56,6 +56,10 @@ class Laplace(NamedTuple):
         _, wanted, z = lax.while_loop(
             lambda state: anywhere(state[1]) & (state[0] < _MAX_ROUNDS),
             redraw,
-            (0, jnp.full(n, known), jnp.zeros((n, target.layout.size), target.mass.dtype)),
+            (
+                jnp.int32(0),
+                jnp.full(n, known),
+                jnp.zeros((n, target.layout.size), target.mass.dtype),
+            ),
         )
         return nan_unless(~wanted, jax.vmap(self._params)(z))

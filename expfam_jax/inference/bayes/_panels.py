@@ -22,6 +22,7 @@ from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.quadrature.rules import NODES, Rule, lobatto
 
 _STEEP = 4  # a fall in g from one node to the next, within which a peak could hide
+_SHEER = 700  # one that is as good as the density's end
 
 
 class Doubts(NamedTuple):
@@ -45,6 +46,8 @@ class Grid(NamedTuple):
     edges: tuple[float, ...]  # of the first panels, in u, from 0 outward on both sides
     splits: int
     tolerance: float
+    wary: bool  # of a narrow peak whose nodes are all negligible
+    one_by_one: bool  # for a g that loops, where every node would wait for the slowest
 
 
 class Panels(NamedTuple):
@@ -115,7 +118,7 @@ def _added(parts: Mass) -> Mass:
 
 def _where_to_cut(g: Float[Array, " nodes"]) -> Float[Array, ""]:
     """Close beside a spike or the density's end, which closes in faster than halving does."""
-    best, outside = g.argmax(), g == -jnp.inf
+    best, outside = g.argmax(), g < g.max() - _SHEER
     ledges = jnp.where(outside[1:] != outside[:-1], jnp.maximum(g[1:], g[:-1]), -jnp.inf)
     has_spike, has_end = (g > g.max() - _STEEP).sum() <= 2, ledges.max() > g.max() - 15
     beside_spike = best + jnp.where(best < NODES // 2, 2, -2)
@@ -124,14 +127,27 @@ def _where_to_cut(g: Float[Array, " nodes"]) -> Float[Array, ""]:
     return jnp.where(has_spike | has_end, node, 0.5)
 
 
+def _hidden_peak(g: Float[Array, " nodes"]) -> Float[Array, ""]:
+    """How high g could rise next to a node that stands far above a neighbour."""
+    falls = jnp.stack([g[1:-1] - g[:-2], g[1:-1] - g[2:]])
+    fall = jnp.where(falls < jnp.inf, falls, 0).max(0)
+    return jnp.where((falls >= 0).all(0) & (fall > _STEEP), g[1:-1] + fall / 2, -jnp.inf).max()
+
+
+def _over(grid: Grid, function: Callable[..., Any], *arguments: Array) -> Any:
+    if grid.one_by_one:
+        return lax.map(lambda one: function(*one), arguments)
+    return jax.vmap(function)(*arguments)
+
+
 def _panel(
-    integrand: Callable[[Array, Array], Mass], floor: Array, start: Array, length: Array
+    integrand: Callable[[Array, Array], Mass], grid: Grid, floor: Array, start: Array, length: Array
 ) -> Panels:
     rule, eps = _rule(start), jnp.finfo(start.dtype).eps
     u = start + length * rule.nodes
     z = jnp.sinh(u)
     log_slope = jnp.log1p(z * z) / 2
-    points = jax.vmap(integrand)(z, floor - log_slope)
+    points = _over(grid, integrand, z, floor - log_slope)
     g, on_rim = points.log + log_slope, jnp.abs(u) > 0.9 * _reach(u.dtype)
     doubts = points.doubts._replace(rim=jnp.maximum(points.doubts.rim, on_rim))
     mass = _added(points._replace(log=g + jnp.log(length * rule.weights), doubts=doubts))
@@ -139,10 +155,12 @@ def _panel(
     f = jnp.where(g > -jnp.inf, length * jnp.exp(g - mass.log), 0)
     unresolved = jnp.maximum(jnp.abs((rule.even * f).sum()), jnp.abs((rule.odd * f).sum()))
     unresolved = jnp.maximum(unresolved - 4 * (mass.doubts.noise + eps), 0)
-    falls = jnp.stack([g[1:-1] - g[:-2], g[1:-1] - g[2:]])
-    fall = jnp.where(falls < jnp.inf, falls, 0).max(0)
-    hidden = jnp.where((falls >= 0).all(0) & (fall > _STEEP), g[1:-1] + fall / 2, -jnp.inf).max()
-    log_error = jnp.maximum(mass.log + jnp.log(unresolved), hidden + jnp.log(length / NODES))
+    log_error = mass.log + jnp.log(unresolved)
+    if grid.wary:  # a fall that outlasts many splits is a jump
+        hidden = _hidden_peak(g) + jnp.log(length / NODES)
+        log_error = jnp.where(
+            (hidden > log_error) & (length**2 > eps * start**2), hidden, log_error
+        )
     return Panels(start, length, _where_to_cut(g), log_error, g, mass)
 
 
@@ -158,7 +176,7 @@ def integrate(
 
     @jax.jit
     def pair(floor: Array, start: Array, length: Array) -> Panels:
-        return jax.vmap(functools.partial(_panel, integrand, floor))(start, length)
+        return _over(grid, functools.partial(_panel, integrand, grid, floor), start, length)
 
     def worth_splitting(panels: Panels) -> Float[Array, " panels"]:
         divisible = panels.length > 16 * eps * jnp.abs(panels.start)

@@ -1,5 +1,6 @@
 """`posterior`: Bayes' rule for a batch of samples."""
 
+import math
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -16,7 +17,7 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.inference.bayes import _failures
 from expfam_jax.inference.bayes._exact import has_exact_law
 from expfam_jax.inference.bayes._knowledge import first_update, flat, in_mode, next_update
-from expfam_jax.inference.bayes._quadrature import MAX_PARAMETERS
+from expfam_jax.inference.bayes._lines import MAX_PARAMETERS
 from expfam_jax.inference.bayes._result import ConjugatePosterior, Posterior
 from expfam_jax.inference.bayes._solved import Method, solve
 from expfam_jax.inference.bayes._target import Knowledge
@@ -107,7 +108,7 @@ def posterior(
         event = sample.event if sample else x._event
         method = _choose(method, family, event, isinstance(prior, Prior))
         rows = summarize_sample(mode, family, sample) if sample else adopt(mode, family, x)
-        if not mode.traced and rows.n.ndim == 0 and np.isnan(rows.n):
+        if not mode.traced and rows.n.ndim == 0 and math.isnan(rows.n):
             bad = "The summary holds a bad row."
             raise ValueError(explain_bad_data(mode, family, sample) if sample else bad)
 
@@ -128,7 +129,7 @@ def posterior(
             if first is not None:
                 blame_prior(mode, family, first, status)
             _failures.warn(_failures.reasons(status), labels)
-        fields = update, solved, method, labels
         if log_prior is not None:
-            return mode.output(Posterior(*fields))
-        return mode.output(ConjugatePosterior(*_as_prior(mode, update.now), *fields))
+            return mode.output(Posterior(update, solved, method, labels))
+        statistic, count = _as_prior(mode, update.now)
+        return mode.output(ConjugatePosterior(statistic, count, update, solved, method, labels))

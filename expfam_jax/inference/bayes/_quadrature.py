@@ -1,96 +1,42 @@
-"""A posterior of one or two parameters by quadrature: a line, or a line of lines."""
+"""A posterior of one or two parameters by quadrature. A `log_total` of NaN makes all else NaN."""
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import nan_unless
-from expfam_jax.inference.bayes._charts import (
-    Chart,
-    LogDensity,
-    has_named_charts,
-    named_chart,
-    natural_chart,
-)
-from expfam_jax.inference.bayes._panels import Doubts, Grid, Mass, Panels, integrate
+from expfam_jax.core.measure import listed
+from expfam_jax.inference.bayes._charts import Chart, has_named_charts, named_chart, natural_chart
+from expfam_jax.inference.bayes._lines import Lines, allowed_error, is_sound
+from expfam_jax.inference.bayes._panels import Mass
 from expfam_jax.inference.bayes._target import Point, Target
 from expfam_jax.numerics.draws import open_uniform
 
-MAX_PARAMETERS = 2
-MOST_NOISE = 0.01  # in the log-density, where the mass is
-
-# The first panels. A density that may have several humps is searched more closely.
-_EDGES = {
-    (1, False): (0, 3),
-    (2, False): (0, 3),
-    (1, True): (*np.linspace(0, 10, 61).tolist(), *range(12, 40, 2)),
-    (2, True): (0, 1, 2, 3, 4.5, 7, 12),
-}
 _LATTICE = 10946, 6765  # Fibonacci numbers, whose ratio spreads points evenly over a square
-_LINES_AT_ONCE = 64
-
-
-def _last_line(log_density: LogDensity, humped: bool, before: Array, floor: Array) -> Panels:
-    """Along the last coordinate, with those `before` it held."""
-
-    def at(z: Array, _: Array) -> Mass:
-        point = jnp.append(before, z)
-        log, noise = log_density(point)
-        log, zero = jnp.where(noise <= 1, log, -jnp.inf), jnp.zeros_like(z)
-        return Mass(log, Doubts(noise, zero, zero), log, point)
-
-    splits, tolerance = (40, 1e-8) if len(before) else (160, 1e-11)
-    return integrate(at, Grid(_EDGES[len(before) + 1, humped], splits, tolerance), floor)
-
-
-def integrate_all(log_density: LogDensity, size: int, humped: bool, dtype: Any) -> Panels:
-    """The panels of the first coordinate's marginal, for a density that is about standardised."""
-    lowest = jnp.asarray(-jnp.inf, dtype)
-    if size == 1:
-        return _last_line(log_density, humped, jnp.zeros(0, dtype), lowest)
-
-    def marginal(z: Array, floor: Array) -> Mass:
-        return _last_line(log_density, humped, z[None], floor).total()
-
-    return integrate(marginal, Grid(_EDGES[2, humped], 64, 3e-8), lowest)
-
-
-def _allowed(like: Array) -> float:
-    """The most unresolved mass. The true error is far less, unless the density has jumps."""
-    return 3e-6 if like.dtype.itemsize == 8 else 2e-3
-
-
-def is_sound(mass: Mass) -> Bool[Array, ""]:
-    noise, error, rim = mass.doubts
-    resolved = error + rim < _allowed(error) + 4 * noise
-    return jnp.isfinite(mass.log) & (noise < MOST_NOISE) & resolved
-
-
-def diverges(mass: Mass) -> Bool[Array, ""]:
-    """Whether much of the mass lies at the end of the line, or of the floats."""
-    return (mass.doubts.rim > 0.01) | (mass.doubts.noise > 0.25)
 
 
 class Quadrature(NamedTuple):
     target: Target
 
-    def _panels(self, log_density: LogDensity) -> Panels:
-        target = self.target
-        return integrate_all(
-            log_density, target.layout.size, not target.is_concave, target.mass.dtype
+    @property
+    def _lines(self) -> Lines:
+        target, definition = self.target, self.target.definition
+        loops = definition.summed and not (
+            definition.support and listed(definition.support) is not None
         )
+        return Lines(target.layout.size, target.mass.dtype, not target.is_concave, loops)
 
     def total(self) -> Mass:
         chart = natural_chart(self.target)
-        mass = self._panels(chart.log_density).total()
+        mass = self._lines.marginal(chart.log_density).total()
         return mass._replace(log=mass.log + chart.log_volume)
 
     def _by_entry(self, ask: Callable[[Chart], tuple[Array, Array]], log_total: Array) -> Params:
@@ -102,7 +48,7 @@ class Quadrature(NamedTuple):
             found, log = ask(chart := named_chart(self.target, first))
             # The domain of η may outgrow the named parameters, as under truncation.
             noise = self.target.log_density(ravel(self.target.peak))[1]
-            covered = jnp.abs(log + chart.log_volume - log_total) < 4 * (_allowed(log) + noise)
+            covered = jnp.abs(log + chart.log_volume - log_total) < 4 * (allowed_error(log) + noise)
             return nan_unless(covered, found[0])
 
         return self._unravel(lax.map(one, jnp.arange(self.target.named_layout.size)))
@@ -120,7 +66,7 @@ class Quadrature(NamedTuple):
             return self._unravel(jnp.quantile(self._on_lattice(), q, axis=0).T + 0 * log_total)
 
         def ask(chart: Chart) -> tuple[Array, Array]:
-            panels = self._panels(chart.log_density)
+            panels = self._lines.marginal(chart.log_density)
             further = jnp.array([1e-5, 1 - 1e-5], q.dtype)
             z, mass = panels.quantile(jnp.concatenate([q, further])), panels.total()
             path = jax.vmap(chart.values)(jnp.linspace(z[2], z[3], 33))
@@ -147,7 +93,7 @@ class Quadrature(NamedTuple):
                 tame = more < math.log(jnp.finfo(z.dtype).max) / 3
                 return log + jnp.where(more < jnp.inf, more, 0), jnp.maximum(noise, ~tame)
 
-            panels = self._panels(emphasised)
+            panels = self._lines.marginal(emphasised)
             z, logs = panels.z.ravel(), panels.log_weights.ravel()
             logs -= jnp.nan_to_num(jax.vmap(emphasis)(z), nan=jnp.inf)
             shares = jax.nn.softmax(logs)[:, None]
@@ -157,18 +103,8 @@ class Quadrature(NamedTuple):
         return self._by_entry(ask, log_total)
 
     def _from_uniforms(self, u: Float[Array, "n d"]) -> Float[Array, "n d"]:
-        """By the first coordinate's quantile, and then that of the second given the first."""
-        log_density, lowest = natural_chart(self.target).log_density, jnp.asarray(-jnp.inf, u.dtype)
-        panels = self._panels(log_density)
-
-        def one(u: Point) -> Point:
-            z = panels.quantile(u[:1])
-            if len(u) == 2:
-                line = _last_line(log_density, not self.target.is_concave, z, lowest)
-                z = jnp.append(z, line.quantile(u[1:]))
-            return self.target.point(z)
-
-        return lax.map(one, u, batch_size=_LINES_AT_ONCE)
+        z = self._lines.from_uniforms(natural_chart(self.target).log_density, u)
+        return jax.vmap(self.target.point)(z)
 
     def _on_lattice(self) -> Float[Array, "points entries"]:
         """Evenly spread draws, for named parameters that cannot be coordinates."""

@@ -150,9 +150,10 @@ class Posterior(Result):
                 raise ValueError(
                     f"The posterior is of observations of shape {fitted}, not {event}."
                 )
-            places, [row_axes] = np.arange(math.prod(batch)).reshape(batch), rows.shapes()
+            places: np.ndarray = np.arange(math.prod(batch)).reshape(batch)
+            [row_axes] = rows.shapes()
             if groups is not None:
-                places = places[..., FitResult._positions(self, groups, row_axes)]  # type: ignore[arg-type]
+                places = places.take(FitResult._positions(self, groups, row_axes), -1)  # type: ignore[arg-type]
             elif row_axes:
                 places = places[..., None]
             given = flat(known, batch), self._flat(mode), self._log_total(mode)

@@ -16,7 +16,8 @@ from expfam_jax.core.gradients import select
 from expfam_jax.core.search import status_of
 from expfam_jax.core.start import ladder
 from expfam_jax.core.status import Status
-from expfam_jax.inference.bayes._quadrature import MOST_NOISE, Quadrature, diverges
+from expfam_jax.inference.bayes._lines import MOST_NOISE, diverges
+from expfam_jax.inference.bayes._quadrature import Quadrature
 from expfam_jax.inference.bayes._target import Point, Target
 from expfam_jax.numerics import definite
 
@@ -37,7 +38,7 @@ def _start(target: Target) -> Target:
     plain = ladder(layout) if curve is None else np.array([curve.init])
     candidates = jnp.concatenate([ravel(target.peak)[None], jnp.asarray(plain, target.mass.dtype)])
 
-    def heights(point: Point) -> tuple[Array, Array]:
+    def heights(point: Point) -> Float[Array, "2"]:
         at = layout.unravel(point)
         likelihood = -target.mass * objective(target.definition, at, target.statistic)
         both = jnp.stack([likelihood + target.prior_at(at), likelihood])
@@ -54,7 +55,7 @@ def _survey(target: Target) -> tuple[Int[Array, ""], Target]:
     pattern = itertools.product((0, -1, 1, -2, 2, -3, 3), repeat=target.layout.size)
     offsets = jnp.asarray(list(pattern), mass.at.dtype)
 
-    def zoom(_: int, state: tuple[Point, Array]) -> tuple[Point, Array]:
+    def zoom(turn: int, state: tuple[Point, Array]) -> tuple[Point, Array]:
         z, step = state
         logs, _ = jax.vmap(lambda z: target.log_density(target.point(z)))(z + step * offsets)
         best = offsets[logs.argmax()]

@@ -22,7 +22,8 @@ from expfam_jax.core.problem import publish
 from expfam_jax.core.status import Status
 from expfam_jax.inference.bayes._exact import exact_law
 from expfam_jax.inference.bayes._laplace import Laplace
-from expfam_jax.inference.bayes._quadrature import Quadrature, diverges, is_sound
+from expfam_jax.inference.bayes._lines import diverges, is_sound
+from expfam_jax.inference.bayes._quadrature import Quadrature
 from expfam_jax.inference.bayes._search import find_peaks
 from expfam_jax.inference.bayes._target import Knowledge, LogPrior, Target
 from expfam_jax.mle.fit import _fit_summary

@@ -84,6 +84,7 @@ class Target:
 
     def point(self, z: Point) -> Point:
         """At these standardised coordinates. The first entry depends on the first of them alone."""
+        assert self.root is not None
         return ravel(self.peak) + (self.root * z).sum(1)
 
     def _held(self, point: Point) -> PyTree:

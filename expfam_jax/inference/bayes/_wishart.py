@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition
-from expfam_jax.inference.bayes._quadrature import integrate_all
+from expfam_jax.inference.bayes._lines import Lines
 from expfam_jax.inference.bayes._standard import gamma_quantile, log_gamma, odds_quantile
 from expfam_jax.numerics import definite
 
@@ -39,7 +39,7 @@ def _cross_quantile(count: Array, correlation: Array, q: Float[Array, " q"]) -> 
         log = -shape * (log_variance + shrink) - log_variance - (df + 1) / 2 * jnp.log1p(t * t / df)
         return jnp.where(jnp.isnan(log), -jnp.inf, log), jnp.finfo(z.dtype).eps / spread
 
-    z = integrate_all(log_density, 2, False, q.dtype).quantile(q)
+    z = Lines(2, q.dtype).marginal(log_density).quantile(q)
     return (correlation + width * z) * count / (count + 3)
 
 
