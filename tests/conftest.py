@@ -1,6 +1,8 @@
 import os
+import tempfile
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -15,10 +17,34 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """The suite's time goes into compiling, which JAX 0.10's older emitters do a third faster."""
-    if jax.__version_info__ < (0, 11) and not config.getoption("--every-family"):
+    """The suite's time goes into compiling. With --every-family it gets the usual code.
+
+    The settings go into the environment too, for the workers and any other processes.
+    """
+    if config.getoption("--every-family"):
+        return
+    if jax.__version_info__ < (0, 11):  # its older emitters take a third less time
         flags = os.environ.get("XLA_FLAGS", "")
         os.environ["XLA_FLAGS"] = f"{flags} --xla_cpu_use_fusion_emitters=false"
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = folder.name
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(scope="module")
+def optimised():
+    """For modules that compute much, or that check what the compiler may do to rounding."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 class Precision:
@@ -49,4 +75,5 @@ def rng():
 def _release_compiled_code():
     """Thousands of live executables would exhaust the process's memory maps."""
     yield
-    jax.clear_caches()
+    if len(jax.extend.backend.get_backend().live_executables()) > 300:
+        jax.clear_caches()

@@ -1,5 +1,6 @@
 """Whether the likelihoods of two results can be set side by side."""
 
+import operator
 from typing import Any
 
 import jax
@@ -54,7 +55,7 @@ def uncurved(family: Family) -> Family:
 
 def same_kind(first: Family, second: Family) -> bool:
     """Whether they are one family, but for their fixed numbers."""
-    return bool(jax.tree.structure(first) == jax.tree.structure(second))
+    return operator.eq(*map(jax.tree.structure, (first, second)))
 
 
 def require_same_rows(
@@ -77,10 +78,10 @@ def require_same_rows(
             raise ValueError(f"The {axis} of {roles} differ.")
     if traced:
         return
-    n, m = np.broadcast_arrays(n, second.n)
+    one, other = np.broadcast_arrays(n, second.n)
     fitted = np.maximum(status, second.status) != Status.BAD_DATA
-    if (differs := fitted & ~np.isclose(n, m, rtol=1e-5, atol=0)).any():
+    if (differs := fitted & ~np.isclose(one, other, rtol=1e-5, atol=0)).any():
         raise ValueError(
-            f"The rows of {roles} differ: one has {n[differs].flat[0]:g} and the other "
-            f"{m[differs].flat[0]:g}. Fit both to the same rows, with the same weights."
+            f"The rows of {roles} differ: one has {one[differs].flat[0]:g} and the other "
+            f"{other[differs].flat[0]:g}. Fit both to the same rows, with the same weights."
         )

@@ -65,12 +65,12 @@ def upper_tail(mode: Mode, statistic: Any, df: Any, df_residual: Any = None) -> 
 
     SciPy compiles nothing, but a trace needs JAX.
     """
-    special: Any = jax.scipy.special
-    if not mode.traced:
-        from scipy import special
+    import scipy.special
 
+    special: Any = jax.scipy.special if mode.traced else scipy.special
+    xp: Any = jnp if mode.traced else np
+    if not mode.traced:
         statistic = np.asarray(statistic, np.float64)
-    xp = jnp if mode.traced else np
     df = xp.where(df > 0, df, np.nan)
     with np.errstate(all="ignore"):
         if df_residual is None:

@@ -35,9 +35,8 @@ class HiddenMarkov(Mixture):
         if rows.first.ndim > 1:
             return rows
         lanes, ones = chains.lanes_for(len(rows.x), self.k), jnp.ones(len(rows.x), bool)
-        filled = Rows(
-            rows.x, *(ones if a is None else a for a in (rows.weight, rows.first > 0, rows.repeats))
-        )
+        weight, repeats = (ones if a is None else a for a in (rows.weight, rows.repeats))
+        filled = Rows(rows.x, weight, rows.first > 0, repeats)
         laid_out = jax.tree.map(
             lambda a, fill: chains.into_lanes(a, lanes, fill), filled, Rows(rows.x[0], 0, 1, 0)
         )

@@ -11,6 +11,8 @@ from tests.checks import assert_close
 
 NORMAL = ef.families.normal()
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 @pytest.mark.parametrize(
     "shape",

@@ -21,19 +21,22 @@ pytestmark = pytest.mark.filterwarnings("ignore::expfam_jax.FitWarning")
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_thousand_targets_over_many_decades(name, precision, rng):
+def test_a_thousand_targets_over_many_decades(name, precision, rng, request):
     case = CASES[name]
     x = precision(case.draw(rng))
-    answers = exact_answers(case, x)
+    # All must converge, but mpmath is slow, so by default only some are checked against it.
+    checked = slice(None, None, 1 if request.config.getoption("--every-family") else 5)
+    answers = exact_answers(case, x[checked])
     for family in (case.family, case.built_in):
         result = ef.fit(family, x)
-        error, converged = error_in_standard_errors(result, answers), np.asarray(result.converged)
+        error = error_in_standard_errors(result[checked], answers)
+        converged = np.asarray(result.converged)
         if precision.double:
             assert converged.all()
             assert error.max() < 1e-5
         else:
             assert converged.mean() > 0.55
-            assert error[converged].max() < 0.1
+            assert error[converged[checked]].max() < 0.1
             assert not (result.status == ef.Status.NO_MLE).any()
 
 

@@ -135,6 +135,7 @@ def test_entropy_matches_scipy(entry):
     assert_close(family.entropy(family.natural(**entry.params)), expected, 1e-6)
 
 
+@in_depth
 def test_it_passes_check_family(entry):
     report = ef.inference.check_family(entry.family)
     assert (report.problems, report.unchecked, report.full_rank) == ([], [], True)

@@ -8,6 +8,7 @@ import pytest
 from jax.scipy import special as stock
 
 from expfam_jax import special
+from tests.slow import needs_every_family
 
 
 def derivative(function, order):
@@ -54,7 +55,9 @@ def test_digamma_and_polygamma_are_those_derivatives(precision):
 
 @pytest.mark.parametrize("order", range(3))
 @pytest.mark.parametrize("b", [0.015625, 1.0, 10.0, 4096.0])
-def test_betaln(b, order, precision):
+def test_betaln(b, order, precision, request):
+    needs_every_family(request, b in (1, 10) and order < 2)
+
     def exact(a):
         if order:
             return mp.psi(order - 1, a) - mp.psi(order - 1, a + b)

@@ -148,7 +148,8 @@ def statistics(family: Defined, fit: Fitted, null: Params) -> Statistics:
     score = linalg.dot(linalg.times(inverse, rise.gradient), rise.gradient)
     df = linalg.stack(region.free).sum(0).astype(score.dtype) - fitted
     ratio = 2 * jnp.maximum(rise.value, 0)
-    return Statistics(*nan_unless(region.exists, (fit.mass * ratio, fit.mass * score)), df)
+    ratio, score = nan_unless(region.exists, (fit.mass * ratio, fit.mass * score))
+    return Statistics(ratio, score, df)
 
 
 def against_values(mode: Mode, result: Any, values: Mapping[str, Any] | PyTree) -> Statistics:

@@ -97,7 +97,7 @@ def _of_pair(mode: Mode, full: AnyResult, reduced: AnyResult) -> HypothesisTest:
     statistic = _unless_unsound(mode, 2 * (top - null), rounding, usable)
     pvalue = upper_tail(mode, statistic, df)
     if _members(full) != _members(reduced):
-        pvalue, usable = pvalue * np.nan, False
+        pvalue, usable = pvalue * np.nan, usable & False
         if not mode.traced:
             warn(
                 "Between different numbers of members or states the statistic is not χ², so the "

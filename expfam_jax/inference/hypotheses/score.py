@@ -37,6 +37,7 @@ def _score(block: Block, s: Solution, x: Float[Array, "n p"], offset: Array | No
     fit = block.fit.without_spent_rows()
     model, kept = fit.model, fit.rows.kept
     basis, damping = orthogonalise(x, kept, None)
+    assert basis.matrix is not None
     white = jnp.where(kept[:, None], x, 0) @ basis.matrix
     state = fit.state(fit.rows, s.point)
     slope, weights = model.expand(state, fit.rows.t)[1], model.information(state)

@@ -108,7 +108,7 @@ def refit(
         cost += _LANES * _rows_in_a_step(definition) * max(layout.size, 4)
         cost += 0 if definition.sampler else 16 * measure.WORK
     streams = np.stack([chosen.repeat(turns), np.tile(np.arange(turns), len(chosen))], 1)
-    needed = fits._fit._replace(params=None, eta=None, drift=None, free=None)
+    needed = fits._fit._replace(params={}, eta=None, drift=None, free=None)
     found = map_fits(
         mode,
         _resample,

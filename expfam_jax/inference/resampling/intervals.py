@@ -74,9 +74,11 @@ def interval(
         if acceleration is not None:
             # On a lattice many resamples tie with the estimate, though only to rounding.
             near = np.abs(estimate[..., None]) * 16 * np.finfo(ordered.dtype).eps
-            sides = (ordered < estimate[..., None] + side * near for side in (-1, 1))
-            below = sum(np.count_nonzero(side, -1) for side in sides)[..., None] / 2
-            bias = ndtri((below + 0.5) / (known + 1))
+            below, at_most = (
+                np.count_nonzero(ordered < estimate[..., None] + side * near, -1, keepdims=True)
+                for side in (-1, 1)
+            )
+            bias = ndtri((below + at_most + 1) / (2 * known + 2))
             z = bias + ndtri(share)
             stretch = np.maximum(1 - np.nan_to_num(acceleration)[..., None] * z, 0)
             share = ndtr(bias + z / stretch)

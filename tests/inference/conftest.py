@@ -1,1 +1,0 @@
-from tests.compiling import _compile_quickly  # noqa: F401
