@@ -3,6 +3,7 @@
 from expfam_jax import families, inference, latent, plot, special
 from expfam_jax.core import support
 from expfam_jax.core.centring import Centring
+from expfam_jax.core.chunks import Chunks
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
@@ -27,6 +28,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Boundary",
     "Centring",
+    "Chunks",
     "EMResult",
     "Estimate",
     "Family",

@@ -75,7 +75,7 @@ def _from_objects(array: np.ndarray, role: str) -> np.ndarray:
     return np.where(missing, np.nan, array).astype(np.float64)
 
 
-def _to_numpy(value: Any, role: str) -> np.ndarray:
+def to_numpy(value: Any, role: str) -> np.ndarray:
     table = as_table(value)
     try:
         array = np.asarray(value) if table is None else _from_table(table, role)
@@ -103,7 +103,7 @@ def numbers(mode: Mode, value: Any, role: str) -> Any:
     if not mode.numpy and isinstance(value, list | tuple):
         leaves = jax.tree.leaves(value)
         value = jnp.asarray(value) if any(isinstance(v, jax.Array) for v in leaves) else value
-    array = value if isinstance(value, jax.Array) else _to_numpy(value, role)
+    array = value if isinstance(value, jax.Array) else to_numpy(value, role)
     array = array if mode.split is None else mode.split.admit(array)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{role} must hold real numbers, but has type {array.dtype}.")

@@ -1,8 +1,6 @@
 """Running a table's restarts to the end: which rows they see, and how many stay in the race."""
 
 import math
-import time
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -10,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
+from expfam_jax.core.progress import Progress
 from expfam_jax.core.runs import Table, merge, take
 from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status
@@ -19,40 +18,11 @@ from expfam_jax.latent.driver import Limits, Run
 from expfam_jax.latent.kernels import Plan, Solution
 from expfam_jax.latent.records import Model, Setting
 
-_QUIET = 2.0  # seconds before a progress bar appears
 _WORK_IN_A_CALL = 3e8  # about a second's worth, between which Ctrl-C is heard
 _HEATS = 20  # passes, after which a large batch keeps only its finalists
 _FINALISTS = 4
 _PILOT_ROWS = 4096
 _PIECES = 16  # of a chain, in its pilot
-
-
-class Progress:
-    """Counts passes over the rows, and shows them once a run has proved long."""
-
-    def __init__(self, wanted: bool) -> None:
-        self.wanted, self.began, self.passes = wanted, time.monotonic(), 0
-        self.bar: Any = None
-
-    def update(self, passes: int, unfinished: int) -> None:
-        self.passes += passes
-        if (
-            self.bar is None
-            and self.wanted
-            and unfinished
-            and time.monotonic() - self.began > _QUIET
-        ):
-            with warnings.catch_warnings(action="ignore"):  # a notebook without widgets gets text
-                from tqdm.auto import tqdm
-
-            self.bar = tqdm(desc="EM", unit=" passes", leave=False, disable=None)
-        if self.bar is not None:
-            self.bar.set_postfix_str(f"{unfinished:,} fits left", refresh=False)
-            self.bar.update(self.passes - self.bar.n)
-
-    def close(self) -> None:
-        if self.bar is not None:
-            self.bar.close()
 
 
 class Search(NamedTuple):
@@ -106,9 +76,9 @@ class Search(NamedTuple):
                 return runs
             if self.watch:
                 self.watch(runs)
-            self.progress.update(budget, left := int(unfinished.sum()))
-            if not left:
+            if not (left := int(unfinished.sum())):
                 return runs
+            self.progress.update(budget, f"{left:,} fits left")
 
     def race(self) -> tuple[Run, Any]:
         """All the restarts to their end, and the E-steps of any runs that were left behind."""

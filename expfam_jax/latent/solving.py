@@ -13,6 +13,7 @@ from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.centring import Params
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.prior import Prior
+from expfam_jax.core.progress import Progress
 from expfam_jax.core.status import Status
 from expfam_jax.latent import driver, evaluation, history, information, kernels, search, survey
 from expfam_jax.latent.kernels import Plan, Solution
@@ -79,7 +80,7 @@ def solve(
     setting = fixed.map(kernel, plain((model, prior, allowed)))[0]
     if explain and not setting.valid[0]:
         raise ValueError(explain())
-    bar, path = search.Progress(options.progress), []
+    bar, path = Progress(options.progress, "EM", "passes"), []
     task = search.Search(
         plan,
         fixed,
