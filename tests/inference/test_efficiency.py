@@ -83,7 +83,7 @@ def descend(transform, loss, params, steps):
 
 
 def test_the_natural_gradient_solves_with_the_information(precision):
-    eta, gradient = precision((([2, 0.5], [-1, -1e4]), ([1, 2], [3, -4])))
+    eta, gradient = precision((([2, 0.5], [-1, -1e4]), ([1, 2], [5, -4])))
     for damping in (0, 0.1):
         found, _ = natural_gradient(GAMMA, damping=damping).update(gradient, (), eta)
         for k, member in enumerate([(3, 1), (1.5, 1e4)]):

@@ -67,7 +67,9 @@ def test_absent_categories_leave_the_others_their_binomial_intervals(precision, 
         result = ef.fit(F.categorical(4), precision([0, 0, 2, 2, 2]))
     ends, counts = result.confint(method="profile")["p"], np.array([[2], [0], [3], [0]])
     fall = stats.binom.logpmf(counts, 5, counts / 5) - stats.binom.logpmf(counts, 5, ends)
-    assert_close(fall, np.where(counts + np.array([0, 1]), Q / 2, 0), max(10 * precision.rtol, 1e-4))
+    assert_close(
+        fall, np.where(counts + np.array([0, 1]), Q / 2, 0), max(10 * precision.rtol, 1e-4)
+    )
 
 
 def test_a_profile_that_levels_off_has_no_end():
