@@ -1,5 +1,6 @@
 """Quadrature and Laplace's approximation, against closed forms and plain sums."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from scipy import special, stats
 import expfam_jax as ef
 from expfam_jax import families
 from expfam_jax.inference import posterior
+from expfam_jax.inference.bayes._lines import Lines
 from tests.slow import needs_every_family
 
 ENDS = np.array([0.025, 0.975])
@@ -49,6 +51,17 @@ def test_a_users_family_at_the_edge_of_its_domain(precision):
     rate, rtol = stats.gamma(2.2, scale=1 / 3.4e-8), max(precision.rtol, 1e-8)
     assert_allclose(result.evidence, stats.lomax(1.2, scale=0.4e-8).pdf(3e-8), rtol)
     assert_allclose(result.credible_interval()["eta"], -rate.ppf(ENDS[::-1]), rtol)
+
+
+def test_a_narrow_bent_ridge_beside_the_edge_is_followed():
+    def log_density(z):
+        across = z[1] - z[0] ** 2
+        log = norm.logpdf(z[0]) + norm.logpdf(across, 0, 1e-3)
+        return jnp.where(across > -0.01, log, -jnp.inf), 0 * z[0]
+
+    with jax.enable_x64(True):
+        total = jax.jit(lambda: Lines(2, float).marginal(log_density).total().log)()
+    assert_allclose(total, 0, atol=1e-7)
 
 
 def two_humps(eta):

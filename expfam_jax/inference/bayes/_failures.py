@@ -21,11 +21,12 @@ _OF_STATUS = {
 }
 NO_EVIDENCE = (
     "There is no evidence: the prior is improper, as with a count of 0 or a statistic on the edge "
-    "of its range, or it cannot be integrated in this dtype."
+    "of its range, or rounding in this dtype would spoil it."
 )
 UNRESOLVED = (
     "Some numbers are NaN. They do not exist, as for the mean of a heavy tail or a named parameter "
-    "that is not defined for every η, or quadrature could not resolve them in this dtype."
+    "that is not defined for every η, or quadrature could not resolve them in this dtype. "
+    "For many rows, use float64 or method='laplace'."
 )
 
 

@@ -128,10 +128,18 @@ def _where_to_cut(g: Float[Array, " nodes"]) -> Float[Array, ""]:
 
 
 def _hidden_peak(g: Float[Array, " nodes"]) -> Float[Array, ""]:
-    """How high g could rise next to a node that stands far above a neighbour."""
+    """How high g could rise between two nodes, where that is far above both."""
+    widths, higher = jnp.diff(_rule(g).nodes), jnp.maximum(g[:-1], g[1:])
+    slopes = jnp.pad(jnp.diff(g) / widths, 1, constant_values=jnp.nan)
+    # A concave g lies below the lines through the cells on either side, where those are known.
+    lines = jnp.stack([g[:-1] + slopes[:-2] * widths, g[1:] - slopes[2:] * widths])
+    known = jnp.isfinite(lines)
+    roofs = jnp.where(known.any(0), jnp.where(known, lines, jnp.inf).min(0), higher + _SHEER)
+    # A narrow hump on a broad one is not concave, but one node stands above its neighbours.
     falls = jnp.stack([g[1:-1] - g[:-2], g[1:-1] - g[2:]])
-    fall = jnp.where(falls < jnp.inf, falls, 0).max(0)
-    return jnp.where((falls >= 0).all(0) & (fall > _STEEP), g[1:-1] + fall / 2, -jnp.inf).max()
+    fall = jnp.where((falls >= 0).all(0) & (falls < jnp.inf), falls, 0).max(0)
+    humps = jnp.where(fall > _STEEP, g[1:-1] + fall / 2, -jnp.inf)
+    return jnp.maximum(jnp.where(roofs > higher + _STEEP, roofs, -jnp.inf).max(), humps.max())
 
 
 def _over(grid: Grid, function: Callable[..., Any], *arguments: Array) -> Any:
