@@ -156,6 +156,7 @@ class Definition:
     log_density: Callable[[PyTree, Float[Array, "*event"]], Float[Array, ""]] | None = None
     weighted_sum: Callable[[Float[Array, "n *event"], Float[Array, " n"]], PyTree] | None = None
     log_tails: Callable[[PyTree, Float[Array, ""]], tuple[Array, Array]] | None = None
+    sure_tails: bool = False
     inverse_cdf: Callable[[PyTree, Float[Array, ""]], Float[Array, ""]] | None = None
     entropy: Callable[[PyTree], Float[Array, ""]] | None = None
     regression: MeanForm | Categories | None = None

@@ -87,6 +87,7 @@ class Family:
         weighted_sum: `(rows, weights)` to Σ wᵢ T(xᵢ), where that is faster than row by row.
         log_tails: `(eta, x)` to log P(X ≤ x) and log P(X > x), for an x of the support that is
             below its upper end. Where it gives NaN, the tails are summed or integrated.
+        sure_tails: a promise that it never does, which under `jit` saves compiling the quadrature.
         inverse_cdf: `(eta, q)` to the quantile, for 0 < q < 1.
         entropy: η to the entropy. Only a family of vectors with a varying h needs it.
         regression: an `ef.MeanForm`, the family as `glm` sees it.
@@ -281,7 +282,9 @@ class Family:
                 found = apply(mode, function, self, *given, static=(False,), work=tails.WORK)
                 if not mode.xp.isnan(found).any():
                     return found
-            return apply(mode, function, self, *given, static=(True,), work=measure.WORK)
+            mend = not (mode.traced and self.definition.full.sure_tails)
+            work = measure.WORK if mend else tails.WORK
+            return apply(mode, function, self, *given, static=(mend,), work=work)
 
     def cdf(self, eta: PyTree, x: ArrayLike) -> Float[Array, "*batch"]:
         """P(X ≤ x)."""

@@ -118,7 +118,11 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
         # A runaway looks the same as data that are all but constant, unless it got so near its
         # bound that a single other row would have shown. Otherwise only the data's range can tell.
         constant = jax.vmap(jnp.any)(problem.low == problem.high)
-        no_mle = run.runaway & (constant | run.bounded & (problem.mass * run.decrement**2 < 0.1))
+        left = problem.mass * run.decrement**2
+        if definition.support and definition.support.discrete:  # no probability exceeds 1
+            constant &= left < 1e-3
+            run = run._replace(bounded=run.bounded | constant)
+        no_mle = run.runaway & (constant | run.bounded & (left < 0.1))
         limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.mass))
         eta, drift = select(no_mle, tuple(limits), (eta, drift))
         value = jnp.where(no_mle & ~run.bounded, -jnp.inf, value)

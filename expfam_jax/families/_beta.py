@@ -46,6 +46,7 @@ def beta() -> Family:
         statistic=lambda x: (jnp.log(x), jnp.log1p(-x)),
         support=support.interval(0, 1),
         sampler=lambda key, eta, shape: nn.sigmoid(_log_odds(key, eta[0] + 1, eta[1] + 1, shape)),
+        sure_tails=True,
         log_tails=lambda eta, x: log_beta_tails(
             eta[0] + 1, eta[1] + 1, x, 1 - x, jnp.log(x), jnp.log1p(-x)
         ),
@@ -71,5 +72,6 @@ def beta_prime() -> Family:
         statistic=_log_shares,
         support=support.interval(0),
         sampler=lambda key, eta, shape: jnp.exp(_log_odds(key, eta[0] + 1, eta[1] - 1, shape)),
+        sure_tails=True,
         log_tails=_tails_of_odds,
     )

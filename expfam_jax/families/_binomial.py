@@ -69,6 +69,7 @@ def bernoulli() -> Family:
         1,
         log_base_measure=lambda x: 0.0,
         sampler=lambda key, eta, shape: random.bernoulli(key, jax.nn.sigmoid(eta), shape),
+        sure_tails=True,
         log_tails=lambda eta, x: (-softplus(eta), -softplus(-eta)),
     )
 
@@ -91,5 +92,6 @@ def binomial(trials: ArrayLike) -> Family:
         sampler=lambda key, eta, shape: random.binomial(
             key, n, jax.nn.sigmoid(eta), shape, eta.dtype
         ),
+        sure_tails=True,
         log_tails=log_tails,
     )

@@ -31,6 +31,7 @@ def _power_is_chi_squared(power: int) -> Family:
         ranges={"df": "positive"},
         start=lambda t: power * rough_inverse_digamma(power * t - math.log(2)) - 1,
         minimal=True,
+        sure_tails=True,
         log_tails=lambda eta, x: power_tails(power, half_df(eta), 0.5, x),
     )
 

@@ -45,6 +45,7 @@ def poisson() -> Family:
         ranges={"rate": "positive"},
         closed_form=lambda t: {"rate": t},
         boundary=Boundary.least(0),
+        sure_tails=True,
         log_tails=lambda eta, x: log_gamma_tails(x + 1, jnp.exp(eta), eta)[::-1],
         regression=MeanForm(
             link="log",
@@ -80,6 +81,7 @@ def geometric() -> Family:
         ranges={"p": "probability"},
         closed_form=lambda t: {"p": 1 / t},
         boundary=Boundary.least(1),
+        sure_tails=True,
         log_tails=lambda eta, x: with_complement(eta * x, False),
     )
 
@@ -135,6 +137,7 @@ def negative_binomial(size: ArrayLike | None = None) -> Family:
         ranges={"mean": "positive", "size": "positive"},
         closed_form=lambda t: {"mean": t},
         boundary=Boundary.least(0),
+        sure_tails=True,
         log_tails=lambda eta, x: log_beta_tails(
             r, x + 1, -jnp.expm1(eta), jnp.exp(eta), log1mexp(eta), eta
         ),

@@ -54,6 +54,7 @@ def exponential() -> Family:
             statistic=lambda t, _, scale: t * scale,
             location=lambda p: 1 / p["rate"],
         ),
+        sure_tails=True,
         log_tails=lambda eta, x: exponential_tails(-eta * x, jnp.log(-eta) + jnp.log(x)),
         inverse_cdf=lambda eta, q: jnp.log1p(-q) / eta,
     )
@@ -92,6 +93,7 @@ def pareto(scale: ArrayLike = 1.0) -> Family:
         ranges={"shape": "positive"},
         closed_form=lambda t: {"shape": 1 / t},
         boundary=Boundary(_all_at(least)),
+        sure_tails=True,
         log_tails=log_tails,
         inverse_cdf=lambda eta, q: from_statistic(jnp.log1p(-q) / (eta + 1)),
     )
@@ -126,6 +128,7 @@ def laplace(loc: ArrayLike = 0.0) -> Family:
         ranges={"scale": "positive"},
         closed_form=lambda t: {"scale": t},
         boundary=Boundary(_all_at(centre)),
+        sure_tails=True,
         log_tails=log_tails,
         inverse_cdf=inverse_cdf,
     )

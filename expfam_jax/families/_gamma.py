@@ -111,6 +111,7 @@ def _power_is_gamma(
             statistic=lambda t, _, scale: (t[0] + jnp.log(scale), times_power(t[1], scale, power)),
             location=lambda p: root(p["shape"] / rate_of(p), power),
         ),
+        sure_tails=True,
         log_tails=lambda eta, x: power_tails(power, shape_of(eta), -eta[1], x),
         regression=_BY_MEAN if power == 1 else None,
     )

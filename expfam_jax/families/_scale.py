@@ -75,6 +75,7 @@ def half_normal() -> Family:
         log_base_measure=lambda x: math.log(2 / math.sqrt(math.pi)),
         support=support.interval(0, closed=True),
         boundary=Boundary.least(0),
+        sure_tails=True,
         log_tails=lambda eta, x: log_erf_tails(jnp.sqrt(-eta) * x),
         inverse_cdf=lambda eta, q: inverse_erf(q, 1 - q) / jnp.sqrt(-eta),
     )
@@ -85,6 +86,7 @@ def rayleigh() -> Family:
     """Parameter `scale`, for x > 0. T = x²."""
     return _length_of_normal_vector(
         2,
+        sure_tails=True,
         log_tails=lambda eta, x: exponential_tails(-eta * x * x, jnp.log(-eta) + 2 * jnp.log(x)),
         inverse_cdf=lambda eta, q: jnp.sqrt(-jnp.log1p(-q)) / jnp.sqrt(-eta),
     )
@@ -105,6 +107,7 @@ def levy() -> Family:
         rate=0.5,
         statistic=jnp.reciprocal,
         root=jnp.reciprocal,
+        sure_tails=True,
         log_tails=lambda eta, x: log_erf_tails(jnp.sqrt(-eta) / jnp.sqrt(x))[::-1],
         inverse_cdf=lambda eta, q: -eta / inverse_erf(1 - q, q) ** 2,
     )
@@ -131,6 +134,7 @@ def weibull(shape: ArrayLike) -> Family:
         # At any other shape log h(0) is infinite, which makes a zero bad data.
         support=support.interval(0, closed=True),
         boundary=Boundary.least(0),
+        sure_tails=True,
         log_tails=log_tails,
         inverse_cdf=lambda eta, q: (-jnp.log1p(-q)) ** (1 / k) / (-eta) ** (1 / k),
     )

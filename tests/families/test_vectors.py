@@ -170,6 +170,12 @@ def test_a_small_sample_of_correlated_spins_converges_in_float32(rng):
     assert ef.fit(F.ising(), jnp.asarray(x)).converged.all()
 
 
+def test_a_spin_that_never_turns_leaves_the_likelihood_bounded():
+    result = ef.fit(F.ising(), [[1, 1, 1], [1, 1, 1], [1, -1, 1], [-1, -1, 1]])
+    assert result.status == ef.Status.NO_MLE
+    assert_close(result.log_likelihood, 2 * np.log(1 / 2) + 2 * np.log(1 / 4), 1e-6)
+
+
 def test_ising_refuses_too_many_spins():
     with pytest.raises(ValueError, match="limited to 16 spins; this has 17"):
         ef.fit(F.ising(), np.ones((5, 17)))
