@@ -20,12 +20,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
-from expfam_jax.core.mode import Mode
+from expfam_jax.core.mode import Mode, is_traced
 from expfam_jax.core.sharding import on_devices
+from expfam_jax.numerics import backend
 
-_CPU_BLOCK = 2**16  # numbers in a block: with its temporaries, it fits a core's own cache
-_ACCELERATOR_BLOCK = 2**26
-_TASK = 2**21  # numbers in a task: more would make the copy of its data outgrow the cache
+_LARGE = 2**18  # numbers, whose copy is worth sharing among the cores, or avoiding
 _ALIGNMENT = 64  # bytes: a NumPy array aligned so enters JAX without a copy
 
 
@@ -42,13 +41,14 @@ def workers() -> int:
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
+def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     """One pool per process, since threads do not survive a fork."""
-    return ThreadPoolExecutor(workers(), thread_name_prefix="expfam_jax")
+    return ThreadPoolExecutor(threads, thread_name_prefix="expfam_jax")
 
 
-def _block_size(cost: int) -> int:
-    budget = _CPU_BLOCK if jax.default_backend() == "cpu" else _ACCELERATOR_BLOCK
+def _block_size(mode: Mode, cost: int) -> int:
+    sizes = backend.current()
+    budget = min(sizes.block, sizes.task) if mode.on_host else sizes.block
     return next_power(2, budget / cost / 1.5)
 
 
@@ -74,11 +74,11 @@ def owned(array: np.ndarray, dtype: Any, order: Int[np.ndarray, " rows"] | None)
         copy[lanes, rows] = part[:, rows] if order is None else part.take(order[rows], axis=1)
 
     # Most of the time goes into page faults, which the cores can share.
-    axis, parts = int(shape[0] < workers()), 4 * copy.size // _TASK
+    axis, parts = int(shape[0] < workers()), copy.size // (2 * _LARGE)
     edges = np.linspace(0, shape[axis], max(parts, 1) + 1).astype(int)
     cuts = [slice(*pair) for pair in itertools.pairwise(edges)]
     whole = [slice(None)] * len(cuts)
-    mapper = _pool(os.getpid()).map if copy.size > _TASK // 8 else map
+    mapper = _pool(os.getpid(), workers()).map if copy.size > _LARGE else map
     list(mapper(fill, *((whole, cuts) if axis else (cuts, whole))))
     return copy
 
@@ -102,7 +102,7 @@ class _Shifted:
         if not (
             isinstance(whole, np.ndarray)
             and (whole.dtype, whole.flags.forc, part.flags.c_contiguous) == (part.dtype, True, True)
-            and _TASK // 8 <= part.size <= whole.size - room
+            and _LARGE <= part.size <= whole.size - room
         ):
             return part
         position = (part.ctypes.data - whole.ctypes.data) // part.itemsize
@@ -138,7 +138,7 @@ def _run(
     total = jax.tree.leaves(fits, _is_shifted)[0].shape[0]
 
     def run_block(fits: PyTree) -> PyTree:
-        with jax.default_matmul_precision("highest"):
+        with backend.full_precision():
             return kernel(*static, *(gather(source, *fits) if gather else fits), *shared)
 
     if total <= block:
@@ -158,7 +158,7 @@ def _run(
         # Slices clamp, so the last block steps back over its neighbour: nothing is padded.
         start = first + index * block
         # The barrier keeps the kernel's last steps out of the loop that stores them, which is slow.
-        found = lax.optimization_barrier(traced_once(cut(start)))
+        found = backend.unfused(traced_once(cut(start)))
         return jax.tree.map(
             lambda a, part: lax.dynamic_update_slice_in_dim(a, part, start, 0), outputs, found
         )
@@ -184,12 +184,19 @@ def map_fits(
     `cost` is about how many numbers the kernel holds per fit. Given `gather`, a block's arguments
     are `gather(source, *fits)`, so they never exist for the whole batch at once.
     """
-    total, block = len(jax.tree.leaves(fits)[0]), _block_size(cost)
+    total, block = len(jax.tree.leaves(fits)[0]), _block_size(mode, cost)
     if mode.split and (axes := mode.split.of_fits(total)):
         arguments = (fits, (axes,)), (source, ()), (shared, ()), (None, ())
         return on_devices(mode.split, _run, (kernel, static, block, gather), arguments, (axes,))
     if not mode.on_host:
-        return _run(kernel, static, block, gather, fits, source, shared, None)
+        # How many fits are picked out depends on the data, and each new number would compile.
+        picked = gather and all(isinstance(a, np.ndarray) for a in jax.tree.leaves(fits))
+        pads = picked and total <= block and not (mode.split or is_traced())
+        if not pads or (select := _padding(total, block)) is None:
+            return _run(kernel, static, block, gather, fits, source, shared, None)
+        fits = jax.tree.map(lambda a: a[select], fits)
+        found = _run(kernel, static, block, gather, fits, source, shared, None)
+        return jax.tree.map(lambda a: a[:total], found)
 
     def run(select: Any, span: np.ndarray | None = None) -> PyTree:
         part = fits if select is None else jax.tree.map(lambda a: a[select], fits)
@@ -199,10 +206,16 @@ def map_fits(
         return _run(kernel, static, block, None, part, None, shared, span)
 
     if total <= block:
-        padded = min(next_power(4, total), block) if total else 0
-        select = None if padded == total else np.minimum(np.arange(padded), total - 1)
-        return jax.tree.map(lambda a: np.asarray(a)[:total], run(select))
-    return _run_tasks(run, total, block, max(1, _TASK // (block * cost)))
+        return jax.tree.map(lambda a: np.asarray(a)[:total], run(_padding(total, block)))
+    if not backend.current().is_host:
+        shared = jax.device_put(shared)  # once, and not with each task
+    return _run_tasks(run, total, block, max(1, backend.current().task // (block * cost)))
+
+
+def _padding(total: int, block: int) -> Int[np.ndarray, " padded"] | None:
+    """The fits, with the last repeated to make one of a few sizes; None if they are one."""
+    padded = min(next_power(4, total), block) if total else 0
+    return None if padded == total else np.minimum(np.arange(padded), total - 1)
 
 
 def _run_tasks(
@@ -211,22 +224,21 @@ def _run_tasks(
     """Share the blocks evenly among the threads, and put their results together.
 
     A call into XLA costs as much as a few blocks, so the tasks are few. Each gets a window of one
-    size, to compile once, and works on a span within it.
+    size, to compile once, and works on a span within it. On an accelerator each thread waits only
+    for its own task, so the transfers of the others go on beside that work.
     """
-    blocks = -(-total // block)
+    blocks, threads = -(-total // block), backend.current().threads or workers()
     per_window = min(most, next_power(4, total // block + 1) // 4)
-    tasks = min(blocks, workers() * -(-blocks // (per_window * workers())))
+    tasks = min(blocks, threads * -(-blocks // (per_window * threads)))
     edges = [min(total, blocks * k // tasks * block) for k in range(tasks + 1)]
     window = per_window * block
-    x64 = jnp.result_type(float) == np.float64
     outputs: list[np.ndarray] = []
     lock = threading.Lock()
 
     def task(start: int, end: int) -> Any:
         corner = min(start, total - window)
         span = np.array([start - corner, end - corner], np.int32)
-        with jax.enable_x64(x64):  # threads do not inherit the scope
-            leaves, structure = jax.tree.flatten(run(slice(corner, corner + window), span))
+        leaves, structure = jax.tree.flatten(run(slice(corner, corner + window), span))
         leaves = [np.asarray(leaf)[start - corner : end - corner] for leaf in leaves]
         with lock:
             outputs[:] = outputs or _allocate(total, leaves)
@@ -234,5 +246,5 @@ def _run_tasks(
             output[start:end] = leaf
         return structure
 
-    *_, structure = _pool(os.getpid()).map(task, edges, edges[1:])
+    *_, structure = _pool(os.getpid(), threads).map(backend.inherited(task), edges, edges[1:])
     return structure.unflatten(outputs)

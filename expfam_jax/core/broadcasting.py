@@ -13,8 +13,8 @@ from jaxtyping import PyTree
 from expfam_jax.core import intake
 from expfam_jax.core.definition import Defined, Definition, Layout
 from expfam_jax.core.mode import Mode
+from expfam_jax.numerics import backend
 
-_HELD_AT_ONCE = 2**22  # numbers: a larger job is cut along its longest axis
 _TEMPORARIES = 16  # arrays that a long sum keeps at once
 _WIDEST_EVENT = 512  # the search for an observation's size, where η alone is given, ends here
 
@@ -195,18 +195,19 @@ def _vectorised(
     definition = trees[0].definition
     sums = _TEMPORARIES * max(work, definition.work_at(sum(cores)))
     cost = math.prod(batch) * max(*cores, max(sums, 1) * max(definition.row_work, 1))
+    held = backend.current().held  # a larger job is cut along its longest axis
     mapped: Callable[..., PyTree] = on_one
     for axis in reversed(range(len(batch))):
         in_axes = [None if shape[axis] == 1 else 0 for shape in shapes]
-        if axis == np.argmax(batch) and batch[axis] > 1 and cost > _HELD_AT_ONCE:
-            mapped = _in_blocks(mapped, in_axes, max(1, batch[axis] * _HELD_AT_ONCE // cost))
+        if axis == np.argmax(batch) and batch[axis] > 1 and cost > held:
+            mapped = _in_blocks(mapped, in_axes, max(1, batch[axis] * held // cost))
         else:
             mapped = jax.vmap(mapped, in_axes, axis_size=batch[axis])
     squeezed = (
         leaf.reshape(tuple(n for n in shape if n != 1) + leaf.shape[leaf.ndim - rank :])
         for leaf, shape, rank in zip(leaves, shapes, ranks, strict=True)
     )
-    with jax.default_matmul_precision("highest"):
+    with backend.full_precision():
         return mapped(*squeezed)
 
 

@@ -10,6 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, PyTree
 
 from expfam_jax.core.blocks import spread
+from expfam_jax.numerics.backend import full_precision
 
 
 def select(condition: Bool[Array, "*batch"], chosen: PyTree, other: PyTree) -> PyTree:
@@ -46,6 +47,7 @@ def differentiable(
 
 
 @differentiable.defjvp
+@full_precision()
 def _differentiable_jvp(value: Any, smooth: Any, primals: Any, tangents: Any) -> tuple[Any, Any]:
     alive, given = primals
 

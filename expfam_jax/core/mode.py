@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
 
 from expfam_jax.core.sharding import Split
+from expfam_jax.numerics import backend
 
 with jax.ensure_compile_time_eval():
     _NO_TRACE = get_opaque_trace_state()
@@ -45,6 +46,7 @@ class Mode(NamedTuple):
     on_host: bool  # the values are concrete, and NumPy can read them without a transfer
     device: Any = None
     split: Split | None = None  # how the arguments lie on several devices
+    platform: str | None = None  # where they lie, if the default device is of another kind
 
     @property
     def xp(self) -> Any:
@@ -97,20 +99,30 @@ def _choose(arguments: PyTree) -> Mode:
     if traced:
         return Mode(dtype, numpy=False, traced=True, on_host=False, split=Split.of(arrays))
     devices = set().union(*(array.devices() for array in arrays))
-    on_host = len(devices) == 1 and next(iter(devices)).platform == "cpu"
+    platforms = {device.platform for device in devices}
+    platform = min(platforms - {"cpu"}, default="cpu")
+    on_host = len(devices) == 1 and backend.of(platform).is_host
     device = devices.pop() if on_host and any(array.committed for array in arrays) else None
     split = None if on_host else Split.of(arrays)
-    return Mode(dtype, numpy=False, traced=False, on_host=on_host, device=device, split=split)
+    elsewhere = None if platform == backend.platform() else platform
+    return Mode(dtype, False, False, on_host, device=device, split=split, platform=elsewhere)
 
 
-def _scope(mode: Mode) -> AbstractContextManager[Any]:
+def _scopes(mode: Mode) -> Iterator[AbstractContextManager[Any]]:
+    """Each is entered before the next is chosen."""
     if mode.numpy:
-        return jax.enable_x64(True)
-    if mode.split is None or not mode.split.is_explicit:
-        return nullcontext()
-    if mode.traced:
-        return jax.sharding.use_abstract_mesh(mode.split.mesh.abstract_mesh)
-    return jax.set_mesh(mode.split.mesh)
+        yield jax.enable_x64(True)
+    if mode.platform:
+        yield jax.default_device(mode.platform)
+    if not backend.current().is_host:
+        yield backend.full_precision()
+    if mode.split is not None and mode.split.is_explicit:
+        mesh = mode.split.mesh
+        yield (
+            jax.sharding.use_abstract_mesh(mesh.abstract_mesh)
+            if mode.traced
+            else jax.set_mesh(mesh)
+        )
 
 
 @contextmanager
@@ -118,7 +130,9 @@ def enter(*arguments: PyTree) -> Iterator[Mode]:
     """Choose the mode of a public call from its arguments, and compute in it."""
     mode = _choose(arguments)
     try:
-        with _scope(mode):
+        with ExitStack() as stack:
+            for scope in _scopes(mode):
+                stack.enter_context(scope)
             yield mode
     except (TypeError, ValueError) as error:
         if _MIXED_PRECISION.search(str(error)):

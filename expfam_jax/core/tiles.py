@@ -16,7 +16,7 @@ from jaxtyping import Bool, Int, PyTree
 
 from expfam_jax.core.batching import map_fits, next_power
 from expfam_jax.core.broadcasting import reshape_batch
-from expfam_jax.core.mode import Mode
+from expfam_jax.core.mode import Mode, is_traced
 from expfam_jax.core.sharding import Across, Axes, from_all, on_devices
 
 _TILE = 2**16  # the most numbers in a tile
@@ -173,6 +173,10 @@ def _on_one_device(
     return reduce_runs(mode, then, then, per_run, parts, Runs(np.array([lax.axis_size(row_axes)])))
 
 
+# Run eagerly on a device, each slice and reshape of the rows would be a copy of them.
+_as_one_program = jax.jit(_on_one_device, static_argnums=range(5))
+
+
 def shared_out(
     mode: Mode, lanes: int, sizes: Int[np.ndarray, " runs"], by_rows: bool
 ) -> tuple[Axes, Axes, tuple[int, ...]]:
@@ -201,6 +205,8 @@ def reduce_runs(
     dense = len(runs.sizes) == 1 and length > 0 and (lanes * length > SMALL_JOB or not mode.on_host)
     if dense and length <= first.widest * (1 if lanes == 1 else _LONGEST_WHOLE):
         return _whole(mode, first, per_run, rows, 1)
+    if dense and lanes == 1 and not (mode.on_host or mode.split or is_traced()):
+        return _as_one_program(mode, first, then, (length,), (), per_run, rows)
     if dense and lanes == 1:
         parts, rest = divmod(length, first.widest)
         body, tail = (

@@ -13,6 +13,7 @@ from expfam_jax.latent import chains
 from expfam_jax.latent._mixture import Mixture, checked
 from expfam_jax.latent.members import Members, with_members
 from expfam_jax.latent.records import At, Rows, Totals
+from expfam_jax.latent.viterbi import viterbi
 
 _STAYING = (0.7, 0.0, 0.9)  # by restart: the chance of keeping a state, beyond its share
 
@@ -74,7 +75,7 @@ class HiddenMarkov(Mixture):
 
     def predictions(self, at: At, rows: Rows) -> Array:
         logs = with_members(self, at, lambda given: given.by_chunks(rows.x))
-        return chains.viterbi(at.logs, jnp.where(rows.weight > 0, logs, 0).T, rows.first > 0)
+        return viterbi(at.logs, jnp.where(rows.weight > 0, logs, 0).T, rows.first > 0)
 
     def draw(self, at: At, key: PRNGKeyArray, n: int) -> tuple[Array, Array]:
         return self._draw_sequences(at, key, jnp.arange(n) == 0)

@@ -14,7 +14,7 @@ from expfam_jax.families._multivariate_normal import to_precision
 from expfam_jax.latent import starts
 from expfam_jax.latent.model import Model
 from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
-from expfam_jax.numerics import definite, triangular
+from expfam_jax.numerics import backend, definite, triangular
 
 _HELD = 2**17  # entries of the rows' conditional covariances
 
@@ -63,7 +63,8 @@ class MissingNormal(Model):
 
     @property
     def _chunk(self) -> int:
-        return max(16, min(2048, _HELD // self.row_work))
+        in_cache = max(16, min(2048, _HELD // self.row_work))
+        return backend.current().rows_at_once(in_cache, 8 * self.row_work)
 
     def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
         def of(rows: Rows) -> tuple[Array, Totals]:

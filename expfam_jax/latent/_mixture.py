@@ -18,6 +18,7 @@ from expfam_jax.latent.members import Members, normalise, with_members
 from expfam_jax.latent.model import Model
 from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.mle.moments import restate
+from expfam_jax.numerics.backend import unfused
 
 _MOST_MEMBERS = 1024
 
@@ -48,12 +49,13 @@ class Mixture(Model):
         def over_rows(given: Members) -> tuple[Array, Totals]:
             def of(rows: Rows) -> tuple[Array, Totals]:
                 joint, add_up = given.at(rows.x, at.logs[0])
+                # Stored on any device: found twice, a huge term might exceed its own maximum.
                 shares, logs = normalise(lax.optimization_barrier(joint))
-                shares = lax.optimization_barrier(rows.weigh(shares))
+                shares = unfused(rows.weigh(shares))
                 mass, sums = add_up(shares)
                 counts = shares.sum(1) if given.definition.exposure else mass
                 totals = Totals(mass, sums, counts[None])
-                return lax.optimization_barrier(rows.weigh(logs)).sum(), totals
+                return unfused(rows.weigh(logs)).sum(), totals
 
             return rows.total(of, given.chunk)
 

@@ -2,7 +2,8 @@
 
 All the sequences of a fit are one chain, which begins again at each first row. It is cut into lanes
 of equal length, whatever the sequences' own, and each step is taken in all lanes at once. A first
-pass multiplies each lane's transition matrices, which gives the messages at the lanes' ends.
+pass multiplies each lane's transition matrices, which gives the messages at the lanes' ends: one
+after another on a CPU, and by a parallel scan on an accelerator, which has many more lanes.
 """
 
 import math
@@ -12,17 +13,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from expfam_jax.core.blocks import add
 from expfam_jax.latent.members import largest, normalise
 from expfam_jax.latent.records import NEVER, Rows
-from expfam_jax.numerics.linalg import add_along
+from expfam_jax.numerics import backend
+from expfam_jax.numerics.backend import unfused
+from expfam_jax.numerics.linalg import add_along, long_product
 
 _Message = Float[Array, "k lanes"]
 
 _IN_CACHE = 8000  # states × lanes
 _MOST_STATES = 24  # beyond which the k³ of the first pass outweighs its gain
+_FEWEST_STEPS = 32  # in a lane that a parallel scan joins: fewer would save less than they cost
 
 
 class _Algebra(NamedTuple):
@@ -47,9 +51,16 @@ _SCALED = _Algebra(
 _LOGS = _Algebra(
     _same, _same, jnp.exp, jnp.add, jnp.subtract, lambda a: normalise(a)[1], lambda a: a < NEVER / 2
 )
+LIKELIEST = _LOGS._replace(total=lambda a: a.max(0))
+
+
+def is_parallel(k: int) -> bool:
+    return backend.current().lane_entries is not None and k <= _MOST_STATES
 
 
 def lanes_for(rows: int, k: int) -> int:
+    if (entries := backend.current().lane_entries) and k <= _MOST_STATES:
+        return max(1, min(-(-rows // _FEWEST_STEPS), entries // k**2))
     wanted = max(2 ** round(math.log2(rows) / 2), rows // 1000 * 8)
     return 1 if k > _MOST_STATES else min(wanted, _IN_CACHE // k)
 
@@ -61,6 +72,43 @@ def into_lanes(a: Array, lanes: int, fill: Any) -> Float[Array, "steps lanes *re
 
 def out_of_lanes(a: Float[Array, "steps ... lanes"], rows: int) -> Float[Array, "rows ..."]:
     return jnp.moveaxis(a, -1, 0).reshape(-1, *a.shape[1:-1])[:rows]
+
+
+def reached(algebra: _Algebra, matrices: Float[Array, "k k ... lanes"]) -> Array:
+    """For each lane, an even message times the matrices of all the lanes before it."""
+    times, over, total = algebra.times, algebra.over, algebra.total
+
+    def scaled(matrix: Array) -> Array:
+        return over(matrix, total(total(matrix)))
+
+    def product(earlier: Array, later: Array) -> Array:
+        return scaled(total(times(earlier.swapaxes(0, 1)[:, :, None], later[:, None])))
+
+    even = algebra.from_log(jnp.zeros((*matrices.shape[1:-1], 1), matrices.dtype))
+    so_far = lax.associative_scan(product, scaled(matrices), axis=matrices.ndim - 1)
+    return jnp.concatenate([over(even, total(even)), total(so_far)[..., :-1]], -1)
+
+
+def _at_the_ends(algebra: _Algebra, products: Float[Array, "k k lanes"]) -> tuple[Array, Array]:
+    """The forward message that enters each lane, and the backward one at its last row."""
+    times, over, total = algebra.times, algebra.over, algebra.total
+    if is_parallel(len(products)):  # one scan serves both directions
+        both = reached(algebra, jnp.stack([products.swapaxes(0, 1), products[..., ::-1]], 2))
+        return both[:, 0], both[:, 1, ::-1]
+
+    def across(message: Array, product: Array) -> tuple[Array, Array]:
+        following = total(times(product, message[:, None]))
+        return over(following, total(following)), message
+
+    ones = algebra.from_log(jnp.zeros(products.shape[1:], products.dtype))
+    products = jnp.moveaxis(products, -1, 0)
+    entering = lax.scan(across, over(ones, total(ones))[:, 0], products.mT)[1].T
+    return entering, lax.scan(across, ones[:, 0], products, reverse=True)[1].T
+
+
+def identities(algebra: _Algebra, k: int, lanes: int, dtype: Any) -> Float[Array, "k k lanes"]:
+    identity = algebra.from_log(jnp.where(jnp.eye(k, dtype=bool), 0, NEVER).astype(dtype))
+    return jnp.broadcast_to(identity[..., None], (k, k, lanes))
 
 
 class Smoothed(NamedTuple):
@@ -87,45 +135,39 @@ def smooth(
     algebra, k, lanes = _LOGS if in_logs else _SCALED, logs.shape[1], rows.x.shape[1]
     times, over, total = algebra.times, algebra.over, algebra.total
     initial, transition = (
-        lax.optimization_barrier(algebra.from_log(logs[0])),
-        lax.optimization_barrier(algebra.from_log(logs[1:])),
+        unfused(algebra.from_log(logs[0])),
+        unfused(algebra.from_log(logs[1:])),
     )
     ones = algebra.from_log(jnp.zeros((k, lanes), logs.dtype))
 
     def through(matrix: Array, message: Array) -> Array:
         """The product. A message's first axis is the state, and its last the lane."""
-        if not in_logs:
-            return lax.optimization_barrier(jnp.tensordot(matrix, message, 1))
-        return total(message[:, None] + jnp.expand_dims(matrix.T, range(2, message.ndim + 1)))
+        if not (in_logs or is_parallel(k)):  # a GPU fuses the sum below, but not a product
+            return unfused(jnp.tensordot(matrix, message, 1))
+        return total(times(message[:, None], jnp.expand_dims(matrix.T, range(2, message.ndim + 1))))
 
     def ahead(message: Array, mass: Array, first: Array) -> Array:
         begun = times(jnp.expand_dims(initial, range(1, message.ndim)), mass)
         return jnp.where(first, begun, through(transition.T, message))
 
     def multiply(product: Array, step: Rows) -> tuple[Array, Any]:
-        emitted = lax.optimization_barrier(emit(step))
+        emitted = lax.optimization_barrier(emit(step))  # so that none exceeds its own maximum
         top = largest(emitted)
-        likelihood = lax.optimization_barrier(algebra.from_log(emitted - top))
+        likelihood = unfused(algebra.from_log(emitted - top))
         if lanes > 1:  # the scale is a step behind, which saves a pass
-            mass = lax.optimization_barrier(total(product))
-            scaled = lax.optimization_barrier(over(likelihood, total(mass)))
+            mass = unfused(total(product))
+            scaled = unfused(over(likelihood, total(mass)))
             product = times(ahead(product, mass, step.first), scaled[:, None])
         return product, (likelihood, top)
 
-    def across(message: Array, product: Array) -> tuple[Array, Array]:
-        following = total(times(product, message[:, None]))
-        return over(following, total(following)), message
-
-    identity = algebra.from_log(jnp.where(jnp.eye(k, dtype=bool), 0, NEVER).astype(logs.dtype))
-    products = jnp.broadcast_to(identity[..., None], (k, k, lanes))
-    products, (likelihoods, tops) = lax.scan(multiply, products, rows)
-    products = jnp.moveaxis(products, -1, 0)
-    entering = lax.scan(across, over(ones, total(ones))[:, 0], products.mT)[1].T
-    leaving = lax.scan(across, ones[:, 0], products, reverse=True)[1].T
+    products, (likelihoods, tops) = lax.scan(
+        multiply, identities(algebra, k, lanes, logs.dtype), rows
+    )
+    entering, leaving = _at_the_ends(algebra, products)
 
     def forward(before: _Message, given: Any) -> tuple[_Message, Any]:
-        joint = lax.optimization_barrier(times(ahead(before, ones[0], given[1]), given[0]))
-        density = lax.optimization_barrier(total(joint))
+        joint = unfused(times(ahead(before, ones[0], given[1]), given[0]))
+        density = unfused(total(joint))
         return over(joint, density), (before, density)
 
     last, (befores, densities) = lax.scan(forward, entering, (likelihoods, rows.first))
@@ -134,11 +176,11 @@ def smooth(
         (here, begins, moves, sums), (step, before) = state, given
         shares, expected = algebra.plain(here), through(transition.T, before)
         ratio = jnp.where(algebra.is_zero(expected), expected, over(here, expected))
-        ratio, counted = lax.optimization_barrier(ratio), jnp.where(step.first, 0, step.repeats)
+        ratio, counted = unfused(ratio), jnp.where(step.first, 0, step.repeats)
         if in_logs:
             moves += (counted * jnp.exp(before[:, None] + transition[..., None] + ratio)).sum(-1)
         else:
-            moves += transition * (lax.optimization_barrier(counted * before) @ ratio.T)
+            moves += transition * long_product(unfused(counted * before), ratio.T)
         begins += jnp.where(step.first, step.repeats, 0) * shares
         earlier = jnp.where(step.first, before, times(before, through(transition, ratio)))
         if collect is None:
@@ -151,19 +193,3 @@ def smooth(
     (_, begins, moves, sums), states = lax.scan(backward, state, (rows, befores), reverse=True)
     counts = jnp.concatenate([begins.sum(1)[None], moves])
     return Smoothed(algebra.to_log(densities) + tops, states if collect is None else sums, counts)
-
-
-def viterbi(
-    logs: Float[Array, "k_and_1 k"], emissions: Float[Array, "n k"], first: Bool[Array, " n"]
-) -> Int[Array, " n"]:
-    """The likeliest path."""
-
-    def forward(best: Array, given: Any) -> tuple[Array, Array]:
-        options = best[:, None] + jnp.where(given[1], logs[0], logs[1:])
-        best = options.max(0) + (given[0] - given[0].max())
-        return best - best.max(), options.argmax(0)
-
-    best, origins = lax.scan(forward, jnp.zeros_like(logs[0]), (emissions, first))
-    return lax.scan(
-        lambda state, origin: (origin[state], state), best.argmax(), origins, reverse=True
-    )[1]

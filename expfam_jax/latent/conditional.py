@@ -19,6 +19,7 @@ from expfam_jax.latent import members
 from expfam_jax.latent.model import Model
 from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.mle.moments import restate
+from expfam_jax.numerics import backend
 
 _CHUNK = 2048
 
@@ -53,12 +54,15 @@ class Conditional(Model):
                 eta
             )
 
-        mass, value, score = rows.total(of, max(64, _CHUNK // self.row_work))
+        mass, value, score = rows.total(of, self._chunk(max(64, _CHUNK // self.row_work)))
         return value, Totals(mass[None], (score + mass * mean)[None], at.logs)
+
+    def _chunk(self, in_cache: int) -> int:
+        return backend.current().rows_at_once(in_cache, 16 * self.row_work)
 
     def log_probs(self, at: At, rows: Rows) -> Float[Array, " n"]:
         eta, _, _, log_prob = self._parts(at)
-        return jax.lax.map(functools.partial(log_prob, eta), rows.x, batch_size=_CHUNK)
+        return jax.lax.map(functools.partial(log_prob, eta), rows.x, batch_size=self._chunk(_CHUNK))
 
     def posteriors(self, at: At, rows: Rows) -> PyTree:
         """The mean of T given each row."""
@@ -72,7 +76,7 @@ class Conditional(Model):
                 else restate(self.family.definition.full, local, eta[0], frame)[0]
             )
 
-        return jax.lax.map(of, rows.x, batch_size=_CHUNK)
+        return jax.lax.map(of, rows.x, batch_size=self._chunk(_CHUNK))
 
     def base(self, x: Array) -> Float[Array, ""]:
         return jnp.zeros((), x.dtype)

@@ -13,6 +13,7 @@ from expfam_jax.core.runs import Kernel
 from expfam_jax.core.sharding import pooled
 from expfam_jax.latent import starts, survey
 from expfam_jax.latent.records import NEVER, At, Model, Rows
+from expfam_jax.numerics import backend
 
 
 def kernel(
@@ -21,6 +22,8 @@ def kernel(
     definition = model.family.definition
     size = model.k * model.layout.size
     per_row = restarts * model.k + math.prod(model.event)
+    if not backend.current().is_host:  # its chunks are so long that a block holds all of T
+        per_row += 2 * model.statistic.size
     per_fit = restarts * (8 * size + model.k * definition.work_at(model.layout.size))
 
     def cost(n: int) -> int:

@@ -15,7 +15,7 @@ from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.latent import driver, survey
 from expfam_jax.latent.records import At, Model, Rows, Setting
-from expfam_jax.numerics import triangular
+from expfam_jax.numerics import backend, triangular
 
 _Matrix = Float[Array, "size size"]
 
@@ -30,7 +30,7 @@ class Information(NamedTuple):
     stderr: Params
 
 
-@jax.custom_batching.sequential_vmap
+@backend.calls_lapack
 def _top_eigenvalue(matrix: _Matrix) -> Float[Array, ""]:
     return jnp.linalg.eigvalsh(matrix)[-1]
 
@@ -50,25 +50,28 @@ def score(model: Model, setting: Setting, rows: Rows, shifts: Array, point: Arra
     return driver.gradient(model, setting, point, shifts, totals)
 
 
-def informations(
-    model: Model, setting: Setting, rows: Rows, at: At
-) -> tuple[_Matrix, _Matrix, Array]:
-    """The complete and the observed information, and the coordinates that have any."""
+def matrices(model: Model, setting: Setting, rows: Rows, at: At) -> tuple[_Matrix, _Matrix]:
+    """The complete and the observed information. Both are sums over the rows."""
     point, shifts = setting.flat(at.members, at.logs), at.frames.shift
     totals = driver.expect(model, setting, rows, at)[2]
     complete = -_jacobian(lambda p: driver.gradient(model, setting, p, shifts, totals), point, 1)
     observed = -_jacobian(
         functools.partial(score, model, setting, rows, shifts), point, len(rows.x)
     )
+    return complete, (observed + observed.T) / 2
+
+
+def _informed(model: Model, setting: Setting, at: At, complete: _Matrix) -> Bool[Array, " size"]:
+    """The coordinates that have any information."""
     # The largest probability of each row is held, since the others determine it.
     others = setting.allowed & (jnp.arange(model.k) != at.logs.argmax(1)[:, None])
     free = jnp.concatenate([jnp.ones(at.members.size, bool), others.ravel()])
-    eps = jnp.finfo(point.dtype).eps
+    eps = jnp.finfo(complete.dtype).eps
     least = np.where(driver.near_an_edge(model, setting), _NO_COUNT, 0) * (
         1 if eps < 1e-10 else 1e3
     )
-    noise = jnp.sqrt(16 * eps * jnp.abs(jnp.diagonal(complete)) + least.astype(point.dtype))
-    return complete, (observed + observed.T) / 2, triangular.reduce(complete, free, noise).kept
+    noise = jnp.sqrt(16 * eps * jnp.abs(jnp.diagonal(complete)) + least.astype(complete.dtype))
+    return triangular.reduce(complete, free, noise).kept
 
 
 def _published(model: Model, at: At, matrix: _Matrix) -> _Matrix:
@@ -96,18 +99,23 @@ def at_an_end(model: Model, params: Params) -> dict[str, Bool[Array, "..."]]:
     }
 
 
-def _information(
-    omit: bool, model: Model, setting: Setting, rows: Rows, present: Any, at: At, params: Params
+def from_matrices(
+    model: Model,
+    setting: Setting,
+    at: At,
+    params: Params,
+    masks: dict[str, Array],
+    complete: _Matrix,
+    observed: _Matrix,
 ) -> Information:
-    rows = survey.tidy(omit, model, setting, rows, present)
-    complete, observed, kept = informations(model, setting, rows, at)
+    """`masks` are those of the parameters that are not identified."""
+    kept = _informed(model, setting, at, complete)
     white = triangular.reduce(complete, kept).root
     shares = jnp.nan_to_num(white.T @ (complete - observed) @ white)
     rate = _top_eigenvalue(lax.stop_gradient(shares))
     # What is left of a coordinate's information must stand out from the rounding of the whole.
     noise = jnp.sqrt(64 * jnp.finfo(rate.dtype).eps * jnp.abs(jnp.diagonal(complete)))
     found, point = triangular.reduce(observed, kept, noise), setting.flat(at.members, at.logs)
-    masks = model.unidentified(rows)
     regular = ((found.kept == kept).all() | any(map(len, masks))) & ~model.without_errors(params)
 
     def change(direction: Array) -> Params:
@@ -128,6 +136,14 @@ def _information(
     return nan_unless(jnp.isfinite(at.members).all(), Information(complete, missing, rate, stderr))
 
 
+def _information(
+    omit: bool, model: Model, setting: Setting, rows: Rows, present: Any, at: At, params: Params
+) -> Information:
+    rows = survey.tidy(omit, model, setting, rows, present)
+    found = matrices(model, setting, rows, at)
+    return from_matrices(model, setting, at, params, model.unidentified(rows), *found)
+
+
 def information(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Information, None]:
     model, setting, *rest = per_fit
     return each(functools.partial(_information, omit), model, setting, rows, present, *rest), None
@@ -136,7 +152,8 @@ def information(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Inf
 def as_maximum(model: Model, setting: Setting, rows: Rows, at: At) -> At:
     """The same parameters, with the derivatives of the maximum in whatever it depends on."""
     plain = lax.stop_gradient((model, setting, rows, at))
-    free, shifts = informations(*plain)[2], plain[3].frames.shift
+    free = _informed(*plain[:2], plain[3], matrices(*plain)[0])
+    shifts = plain[3].frames.shift
 
     def divide(linear: Any, pull: Array) -> Array:
         root = triangular.reduce(-_jacobian(linear, jnp.zeros_like(pull), len(rows.x)), free).root

@@ -14,7 +14,9 @@ from jaxtyping import Array, Float
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, ravel
 from expfam_jax.latent.records import At, Model
-from expfam_jax.numerics.linalg import add_along
+from expfam_jax.numerics import backend
+from expfam_jax.numerics.backend import unfused
+from expfam_jax.numerics.linalg import add_along, long_product
 from expfam_jax.numerics.loops import anywhere
 
 _ByMember = Float[Array, "k n"]
@@ -57,16 +59,16 @@ class Seen(NamedTuple):
             return definition.T(x), exposure, definition.log_h(x) if definition.centring else None
 
         local = jnp.moveaxis(x, 0, -1)
-        local = lax.optimization_barrier(local) if x.ndim > 1 else local
+        local = unfused(local) if x.ndim > 1 else local
         if definition.centring:  # XLA would otherwise divide again for each row
-            reciprocal = lax.optimization_barrier(1 / frame.scale)
+            reciprocal = unfused(1 / frame.scale)
             local = (local - frame.shift[..., None]) * reciprocal[..., None]
-            local = lax.optimization_barrier(local) if x.ndim > 1 else local
+            local = unfused(local) if x.ndim > 1 else local
         t, exposure, log_h = jax.vmap(one, -1, -1)(local)
         parts = [part.reshape(-1, len(x)) for part in jax.tree.leaves(t)]
-        return cls(
-            parts if cls._is_short(parts) else lax.optimization_barrier(parts), exposure, log_h
-        )
+        if not (backend.current().is_host or cls._is_short(parts)):
+            parts = [jnp.concatenate(parts)]  # so that each step is one product, stored once
+        return cls(parts if cls._is_short(parts) else unfused(parts), exposure, log_h)
 
     @staticmethod
     def _is_short(parts: list[Array]) -> bool:
@@ -92,10 +94,10 @@ class Seen(NamedTuple):
         weights = weights if self.exposure is None else weights * self.exposure
         if self._is_short(self.parts):
             # A reduction is several times slower with a product folded into it.
-            terms = lax.optimization_barrier([weights * row for part in self.parts for row in part])
+            terms = unfused([weights * row for part in self.parts for row in part])
             sums = jnp.stack([term.sum(1) for term in terms], 1)
         else:  # this way round, the larger factor needs no transposing
-            sums = jnp.concatenate([lax.optimization_barrier(p @ weights.T) for p in self.parts]).T
+            sums = jnp.concatenate([unfused(long_product(p, weights.T)) for p in self.parts]).T
         return weights.sum(1), sums
 
 
@@ -113,20 +115,19 @@ class Members:
 
     def __init__(self, model: Model, at: At, apart: bool) -> None:
         self.definition, self.frames, self.apart = model.family.definition.full, at.frames, apart
-        self.eta, self.partition = lax.optimization_barrier(naturals(model, at))
+        self.eta, self.partition = unfused(naturals(model, at))
         self.stretch = jnp.log(at.frames.scale[0]).sum()
         self.statistic, size = model.statistic, self.eta.shape[1]
         self.entrywise = size <= _ENTRYWISE
-        self.chunk = (
-            2048 if self.entrywise else min(512, max(128, 2 ** int(math.log2(_HELD / size))))
-        )
+        in_cache = 2048 if self.entrywise else min(512, max(128, 2 ** int(math.log2(_HELD / size))))
+        self.chunk = backend.current().rows_at_once(in_cache, size + len(self.eta))
 
     def at(
         self, x: Float[Array, "n *event"], log_weights: Float[Array, " k"] | None = None
     ) -> tuple[_ByMember, Callable[[_ByMember], tuple[Array, Array]]]:
         """The log-densities less `base(x)`, and a function from weights to the members' totals."""
         rise = jnp.zeros_like(self.partition) if log_weights is None else log_weights
-        given = self.eta, self.partition, lax.optimization_barrier(rise - self.stretch)
+        given = self.eta, self.partition, unfused(rise - self.stretch)
         if not self.apart:
             seen = Seen.of(self.definition, jax.tree.map(lambda a: a[0], self.frames), x)
             if _is_exact(self.definition, x):
@@ -175,14 +176,12 @@ def with_members(model: Model, at: At, function: Callable[[Members], Any]) -> An
 def normalise(logs: _ByMember) -> tuple[_ByMember, Float[Array, " n"]]:
     """The softmax over the members, and the log of its denominator."""
     top = largest(logs)
-    shares = lax.optimization_barrier(jnp.exp(logs - top))
-    total = lax.optimization_barrier(add_along(shares, 0))
-    return shares * lax.optimization_barrier(1 / total), top + jnp.log(total)
+    shares = unfused(jnp.exp(logs - top))
+    total = unfused(add_along(shares, 0))
+    return shares * unfused(1 / total), top + jnp.log(total)
 
 
 def largest(logs: Float[Array, "k ..."]) -> Float[Array, "..."]:
     """A shift, so it has no derivative. Without the barrier XLA finds it again for each member."""
     logs = lax.stop_gradient(logs)
-    return lax.optimization_barrier(
-        functools.reduce(jnp.maximum, logs) if len(logs) <= 8 else logs.max(0)
-    )
+    return unfused(functools.reduce(jnp.maximum, logs) if len(logs) <= 8 else logs.max(0))

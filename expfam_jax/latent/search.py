@@ -17,12 +17,20 @@ from expfam_jax.latent import evaluation, kernels
 from expfam_jax.latent.driver import Limits, Run
 from expfam_jax.latent.kernels import Plan, Solution
 from expfam_jax.latent.records import Model, Setting
+from expfam_jax.numerics import backend
 
-_WORK_IN_A_CALL = 3e8  # about a second's worth, between which Ctrl-C is heard
 _HEATS = 20  # passes, after which a large batch keeps only its finalists
 _FINALISTS = 4
 _PILOT_ROWS = 4096
 _PIECES = 16  # of a chain, in its pilot
+PILOT_SHARE = 4  # a pilot is run on no more than one part in so many of the rows
+PILOT_TOL = 0.1
+
+
+def pilot_size(model: Model) -> tuple[int, int]:
+    """The rows that restarts need, and how many of them are taken together."""
+    rows = max(_PILOT_ROWS, 2 ** math.ceil(math.log2(32 * model.k * (math.prod(model.event) + 1))))
+    return rows, rows // _PIECES if model.has_sequences else 1
 
 
 class Search(NamedTuple):
@@ -58,12 +66,13 @@ class Search(NamedTuple):
         mode, (fits, width) = self.table.mode, runs.status.shape
         size = self.model.k * (4 + self.model.statistic.size // 8) * self.model.row_work
         work = fits * width * max(self.table.sizes.mean() if fits else 0, 1) * size
+        device = backend.current()
         budget = (
             1
             if self.watch
-            else max(int(_WORK_IN_A_CALL / max(work, 1)), 4 if fits == 1 else _HEATS)
+            else max(int(device.work_in_a_call / max(work, 1)), 4 if fits == 1 else _HEATS)
         )
-        budget = most or (2**30 if mode.traced else min(budget, 2**30))
+        budget = most or (2**30 if mode.traced else min(budget, device.passes_in_a_call))
         limits = Limits(
             *(
                 np.array([a], t)
@@ -111,19 +120,17 @@ class Search(NamedTuple):
     def pilot(self) -> "Search | None":
         """The same search on a sample of the rows, if there are many more than restarts need."""
         table, model = self.table, self.model
-        wanted = max(
-            _PILOT_ROWS, 2 ** math.ceil(math.log2(32 * model.k * (math.prod(model.event) + 1)))
-        )
-        if len(table.sizes) != 1 or (length := table.sizes[0]) < 4 * wanted:
+        wanted, piece = pilot_size(model)
+        if len(table.sizes) != 1 or (length := table.sizes[0]) < PILOT_SHARE * wanted:
             return None
-        rng, piece = np.random.default_rng(0), wanted // _PIECES if model.has_sequences else 1
+        rng = np.random.default_rng(0)
         begins = piece * np.sort(rng.choice(length // piece, wanted // piece, replace=False))
         index = (begins[:, None] + np.arange(piece)).ravel()
         rows = jax.tree.map(lambda a: a[:, index], table.rows)
         if model.has_sequences:
             rows = rows._replace(first=table.mode.xp.where(index % piece == 0, 1, rows.first))
         return self._replace(
-            table=table._replace(rows=rows, sizes=np.array([wanted]), small=False), tol=0.1
+            table=table._replace(rows=rows, sizes=np.array([wanted]), small=False), tol=PILOT_TOL
         )
 
 

@@ -12,6 +12,7 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.core.sharding import from_all, pooled
 from expfam_jax.latent.maximisation import interior
 from expfam_jax.latent.records import Model, Rows, Setting
+from expfam_jax.numerics import backend
 
 _CHUNK = 4096
 
@@ -74,8 +75,9 @@ def of_one(
     def join(a: Any, b: Any) -> Any:
         return jax.tree.map(jnp.add, a[0], b[0]), jax.tree.map(jnp.maximum, a[1], b[1])
 
+    chunk = backend.current().rows_at_once(_CHUNK, typical.size)
     (n, bad, base, mass, moment), (below, above) = pooled(
-        rows.across, rows.total(of, _CHUNK, join), join
+        rows.across, rows.total(of, chunk, join), join
     )
     centre = origin + moment / jnp.where(mass > 0, mass, 1)
     frame = frame_of(model.centring, centre, origin - below, origin + above)

@@ -16,6 +16,7 @@ from expfam_jax.core.definition import Defined, Definition, Layout, all_finite, 
 from expfam_jax.core.gradients import gate, select
 from expfam_jax.core.support import Circle, Points, Range, untruncated
 from expfam_jax.core.tiles import Reduction
+from expfam_jax.numerics.backend import unfused
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.gamma import small_counts
 
@@ -207,7 +208,7 @@ def _of_rows(
 ) -> Moments:
     x, weights = kept_rows(omit, rows, present)
     if 1 < x[:1].size <= _BY_COLUMN:  # one strided pass, after which each column is contiguous
-        x = jnp.moveaxis(lax.optimization_barrier(jnp.moveaxis(x, 0, -1)), -1, 0)
+        x = jnp.moveaxis(unfused(jnp.moveaxis(x, 0, -1)), -1, 0)
     count, share, valid = jnp.asarray(len(x), x.dtype), None, jnp.asarray(True)
     if weights is not None:
         (count, share), valid = _shares(weights), weights.min() >= 0

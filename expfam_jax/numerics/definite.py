@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from expfam_jax.numerics import backend
+
 _UNROLLED = 5  # rows: the code grows as their cube, and the time to compile it faster still
 
 _Entries = dict[tuple[int, int], Float[Array, ""]]
@@ -70,24 +72,28 @@ def _mirrored(matrix: Float[Array, "k k"]) -> Float[Array, "k k"]:
     return jnp.triu(matrix) + jnp.triu(matrix, 1).T
 
 
-# A batched LAPACK call waits for XLA's pool of threads from inside it, and several at once can
-# deadlock. So these take one matrix at a time, and their derivatives are matrix products.
+# The derivatives of these two are matrix products.
 @jax.custom_jvp
-@jax.custom_batching.sequential_vmap
+@backend.calls_lapack
 def _large_log_det(matrix: Float[Array, "k k"]) -> Float[Array, ""]:
     return 2 * jnp.log(jnp.diagonal(jnp.linalg.cholesky(matrix))).sum()
 
 
 @jax.custom_jvp
-@jax.custom_batching.sequential_vmap
+@backend.calls_lapack
 def _large_solve(matrix: Float[Array, "k k"], right: Float[Array, "k m"]) -> Float[Array, "k m"]:
     return jax.scipy.linalg.cho_solve((jnp.linalg.cholesky(matrix), True), right)
 
 
+@backend.full_precision()
+def _inverse_times(matrix: Array, first: Array, second: Array | None = None) -> Array:
+    return inverse(matrix) @ (first if second is None else first @ second)
+
+
 _large_log_det.defjvps(lambda tangent, _, matrix: (inverse(matrix) * tangent).sum())
 _large_solve.defjvps(
-    lambda tangent, found, matrix, _: -inverse(matrix) @ (tangent @ found),
-    lambda tangent, _, matrix, __: inverse(matrix) @ tangent,
+    lambda tangent, found, matrix, _: -_inverse_times(matrix, tangent, found),
+    lambda tangent, _, matrix, __: _inverse_times(matrix, tangent),
 )
 
 

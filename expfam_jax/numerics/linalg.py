@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from expfam_jax.numerics import definite
+from expfam_jax.numerics import backend, definite
 
 Vector = Any  # Float[Array, "d fits"], or a list of its rows
 Matrix = Any  # Float[Array, "d d fits"], or a list of lists of its entries
@@ -52,6 +52,17 @@ def add_entries(x: Float[Array, "*event"]) -> Float[Array, ""]:
 def add_along(x: Float[Array, "..."], axis: int) -> Float[Array, "..."]:
     """`x.sum(axis)`, for an axis that may be short."""
     return total(jnp.unstack(x, axis=axis)) if 0 < x.shape[axis] <= _SWEPT else x.sum(axis)
+
+
+def long_product(a: Float[Array, "p n"], b: Float[Array, "n q"]) -> Float[Array, "p q"]:
+    """`a @ b`, for an n that may be in the millions."""
+    piece = backend.current().summed
+    if piece is None or len(b) <= 2 * piece:
+        return a @ b
+    whole = len(b) - len(b) % piece
+    pieces = a[:, :whole].reshape(len(a), -1, piece), b[:whole].reshape(-1, piece, b.shape[1])
+    found = jnp.einsum("pcn,cnq->cpq", *pieces).sum(0)
+    return found if whole == len(b) else found + a[:, whole:] @ b[whole:]
 
 
 def every(truths: Vector) -> Bool[Array, " fits"]:
@@ -105,7 +116,7 @@ def _sweep(matrix: Matrix, floor: Vector) -> tuple[Matrix, Vector]:
         swept, kept = state
         here, pivot = jnp.arange(len(matrix))[:, None] == k, swept[k, k]
         keep, column = pivot > floor[k], jnp.where(here, -1, swept[k])
-        column, scaled = lax.optimization_barrier((column, column * jnp.where(keep, 1 / pivot, 0)))
+        column, scaled = backend.unfused((column, column * jnp.where(keep, 1 / pivot, 0)))
         rest = jnp.where(here[:, None] | here[None], 0, swept)
         return rest - column[:, None] * scaled[None], kept | (here & keep)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from expfam_jax.numerics import backend
 from expfam_jax.numerics.loops import anywhere
 
 _LOOPED = 24  # past this many rows, LAPACK goes first
@@ -46,7 +47,7 @@ def _by_loop(gram: Array, free: Array, noise: Array) -> Reduced:
         rounding = jnp.where(index <= k, jnp.abs(column) * noise, 0).sum(0)
         keep = free[k] & (pivot > rounding**2)
         row = jnp.where(keep & (index > k), table[k] / jnp.where(keep, pivot, 1), 0)
-        column, row = lax.optimization_barrier((column, row))
+        column, row = backend.unfused((column, row))
         rest = jnp.where((index == k)[:, None] & (index > k), 0, table)
         return rest - column[:, None] * row, kept | (index == k) & keep
 
@@ -56,9 +57,13 @@ def _by_loop(gram: Array, free: Array, noise: Array) -> Reduced:
 
 
 def _by_lapack(gram: Array, free: Array, noise: Array) -> Reduced:
-    if gram.ndim > 2:  # one at a time, since batched calls can deadlock
+    if gram.ndim > 2:
         given = (jnp.moveaxis(a, -1, 0) for a in (gram, free, noise))
-        found = lax.map(lambda one: _by_lapack(*one), tuple(given))
+        found = backend.lapack(
+            lambda *batch: lax.map(lambda one: _by_lapack(*one), batch),
+            jax.vmap(_by_lapack),
+            *given,
+        )
         return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), found)
     eye = jnp.eye(len(gram), dtype=gram.dtype)
     lower = jnp.linalg.cholesky(jnp.where(free[:, None] & free, gram, eye))

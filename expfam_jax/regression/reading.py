@@ -206,6 +206,13 @@ def _local_clusters(codes: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     return (codes - first[run]).astype(np.int32)
 
 
+def _is_surely_finite(mode: Mode, x: Any) -> bool:
+    """One sum spares most calls a copy of the design, and an offset for every row."""
+    if mode.traced or mode.split:
+        return False
+    return bool(np.isfinite(np.einsum("i->", x.ravel()) if mode.on_host else x.sum()))
+
+
 def lay_out(
     mode: Mode, family: Family, inputs: Inputs, arrangement: Arrangement, batch: tuple[int, ...]
 ) -> Data:
@@ -219,7 +226,7 @@ def lay_out(
     floats = inputs._replace(data=inputs.data._replace(cluster=None))
     data, marks = arrangement.keep(mode, floats.batched, batch), []
     with np.errstate(all="ignore"):
-        if not (mode.on_host and np.isfinite(np.einsum("i->", data.x.ravel()))):
+        if not _is_surely_finite(mode, data.x):
             finite, missing = xp.isfinite(data.x), xp.isnan(data.x).any(-1)
             marks.append(xp.where(missing, np.nan, xp.where(finite.all(-1), 0, np.inf)))
             data = data._replace(x=xp.where(finite, data.x, 0))

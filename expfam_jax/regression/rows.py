@@ -13,7 +13,8 @@ from jaxtyping import Array, Float, Int, PyTree
 from expfam_jax.core.batching import workers
 from expfam_jax.core.blocks import add, fold
 from expfam_jax.core.sharding import Across, pooled
-from expfam_jax.numerics.linalg import add_along
+from expfam_jax.numerics import backend
+from expfam_jax.numerics.linalg import add_along, long_product
 from expfam_jax.regression.models import ByRow, Limit, Weights
 
 _CHUNK = 2048  # rows that one core sums at once: they stay in cache, and float32 keeps its digits
@@ -54,13 +55,16 @@ class Rows:
         if k == 1 and not self.packed:
             # One product gives both. XLA hands the parts of a batched one to different cores.
             left = jnp.concatenate([self.x * weights[0].T, values.T], axis=1)
+            if not backend.current().is_host:
+                both = long_product(left.T, self.x)
+                return both[-1], both[:-1]
             parts = (a.reshape(-1, n if n % _CHUNK else _CHUNK, a.shape[1]) for a in (left, self.x))
             both = add_along(jnp.einsum("cnp,cnq->cpq", *parts), 0)
             return both[-1], both[:-1]
         # Without the barrier, XLA folds a later transpose into the product and slows it fivefold.
-        moment = lax.optimization_barrier(values @ self.x).ravel()
+        moment = backend.unfused(long_product(values, self.x)).ravel()
         (first, second, pair), (row, column, entry) = _triangle(k), _triangle(p)
-        sums = weights[first, second] @ (self.x[:, row] * self.x[:, column])
+        sums = long_product(weights[first, second], self.x[:, row] * self.x[:, column])
         place = pair[:, None, :, None] * len(row) + entry[:, None]
         return moment, sums.ravel()[place.reshape(k * p, k * p)]
 
@@ -69,9 +73,10 @@ class Rows:
 
     @property
     def chunk(self) -> int:
-        if self.packed or self.t.shape[-2] > 1:
-            return min(_CHUNK, max(64, 2 * _PRODUCTS // self.x.shape[-1] ** 2))
-        return _CHUNK * min(workers(), 8)
+        p, k, at_once = self.x.shape[-1], self.t.shape[-2], backend.current().rows_at_once
+        if self.packed or k > 1:
+            return at_once(min(_CHUNK, max(64, 2 * _PRODUCTS // p**2)), p**2 + k**2)
+        return at_once(_CHUNK * min(workers(), 8), 2 * p)
 
     def total(self, function: Callable[["Rows"], PyTree], join: Any = None) -> PyTree:
         """The sum of `function` over chunks of rows. It must ignore those of weight 0."""
@@ -82,7 +87,7 @@ class Rows:
         def part(start: Array, fresh: Array) -> PyTree:
             rows = self.replace(x=None, stride=None)
             rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk, -1), rows)
-            x = lax.optimization_barrier(lax.dynamic_slice_in_dim(self.x, start, chunk))
+            x = backend.unfused(lax.dynamic_slice_in_dim(self.x, start, chunk))
             return function(rows.replace(x=x, weight=rows.weigh((stride * fresh).astype(x.dtype))))
 
         found = fold(part, len(self.x), chunk, stride=stride, join=join or add)

@@ -17,6 +17,7 @@ from expfam_jax.core.runs import Kernel, Table, merge, take
 from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status
 from expfam_jax.core.tiles import shared_out
+from expfam_jax.numerics import backend
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression import implicit
 from expfam_jax.regression.block import Data, Given, Plan, model_of, prepare
@@ -70,7 +71,8 @@ def kernel(
     work = max(1, given.family.definition.work_at(1) // 16)
 
     def cost(n: int) -> int:
-        rows = max(min(n, 512), n // 16) if shared and not table.small else n * p // 4
+        chunked = max(min(n, 512), n // 16) if backend.current().is_host else n
+        rows = chunked if shared and not table.small else n * p // 4
         return max(128, rows * k * work + (k * p) ** 2 // 4)
 
     return Kernel(function, static, cost, pools)
