@@ -46,6 +46,7 @@ class Chunks:
                 f"{type(source).__name__}."
             )
         self.source: Any = source.source if isinstance(source, Chunks) else source
+        self.is_one_shot = isinstance(self.source, Iterator)
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self.source if isinstance(self.source, Iterable) else self.source())
@@ -74,7 +75,11 @@ def _plain(chunk: Chunk, axes: Mapping[str, int]) -> tuple[Chunk, int]:
         for name, value in found.items()
         if name in axes and name not in _LABELS
     }
-    [rows, *others] = set().union(*lengths.values()) or {None}
+    if not (counts := set().union(*lengths.values())):
+        raise ValueError(
+            "A chunk has no rows in it. To pass one array as a chunk, put it in a list."
+        )
+    rows, *others = counts
     if all(np.shape(leaf) == (0,) for leaf in pieces.leaves(found)):  # whatever axes a row has
         return found, 0
     if rows is None or others:
@@ -104,8 +109,10 @@ class Stream:
         progress: Progress,
         once: bool,
         cuts: bool,
+        is_file: bool = False,
     ) -> None:
-        self._chunks, self._axes, self._once, self._cuts = chunks, axes, once, cuts
+        self._chunks, self._axes, self._cuts = chunks, axes, cuts
+        self.once, self.is_file = once, is_file
         self._x64 = jnp.result_type(float) == np.float64
         self._like: list[jax.Array] = []  # of the first chunk's JAX arrays
         self._begun: Iterator[tuple[Chunk, int]] | None = None
@@ -128,12 +135,12 @@ class Stream:
                 yield chunk, rows
 
     def first(self) -> Chunk:
-        """The first chunk, uncut, which the next pass then begins with."""
+        """The first chunk, which the next pass then begins with."""
         source = self._begun or self._read()
         if (found := next(source, None)) is None:
             raise ValueError("There are no rows to fit: the source of chunks is empty, or used up.")
         self._begun = itertools.chain([found], source)
-        return found[0]
+        return next(self._cut(*found))[0]
 
     @contextmanager
     def enter(self, *arguments: Any) -> Iterator[Mode]:
@@ -165,11 +172,11 @@ class Stream:
         self.progress.restart()
         for whole in source:
             for chunk, rows in self._cut(*whole):
-                checksum += 0 if self._once else pieces.checksum(chunk)
+                checksum += 0 if self.once else pieces.checksum(chunk)
                 yield seen, chunk
                 seen += rows
                 pieces.release(chunk)
-                self.progress.update(rows, "" if self._once else f"pass {self.passes}", self.rows)
+                self.progress.update(rows, "" if self.once else f"pass {self.passes}", self.rows)
         if self.rows is None:
             self.rows, self._checksum = seen, checksum % 2**64
         if (self.rows, self._checksum) != (seen, checksum % 2**64):
@@ -230,6 +237,7 @@ def stream_of(
     files: bool = True,
     cuts: bool = True,
     with_data: bool = False,
+    pairs: bool = False,
 ) -> Stream | None:
     """The stream of a verb's per-row `arguments`, or None for an ordinary call.
 
@@ -241,6 +249,7 @@ def stream_of(
         files: a large `np.memmap` is streamed too.
         cuts: a long chunk may be cut.
         with_data: each chunk of `data` is also given whole, under "data".
+        pairs: complex numbers in "x" become pairs on a last axis, as `axes` expects.
     """
     chosen = {name: 0 if name in _LABELS else -1 for name in arguments} | {
         "data": 0,
@@ -276,16 +285,20 @@ def stream_of(
             _plain(arguments, row_axes)
         except (TypeError, ValueError):  # the verb accepts more than can be cut, or says it better
             return None
-        return Stream(lambda: [arguments], row_axes, bar, once, cuts)
+        return Stream(lambda: [arguments], row_axes, bar, once, cuts, is_file=True)
     if source is not data:
         if data is not None:
             raise TypeError(f"Pass the chunks as {names[0]} or as data=, but not both.")
         for name in list(arguments)[1:]:
             _constant(arguments[name], name)
-    if not once and isinstance(source.source, Iterator):
+    if not once and source.is_one_shot:
         raise TypeError(
             f"{title} passes over the chunks several times, but an iterator can be read only once. "
             "Give ef.Chunks a list, or a function that returns a fresh iterator."
         )
-    convert = from_columns if source is data else from_arrays
+
+    def convert(chunk: Any) -> Chunk:
+        found = from_columns(chunk) if source is data else from_arrays(chunk)
+        return found | {"x": intake.as_pairs(found["x"])} if pairs else found
+
     return Stream(lambda: map(convert, source), row_axes, bar, once, cuts)

@@ -100,7 +100,12 @@ class Run(NamedTuple):
 
 def expect(model: Model, setting: Setting, rows: Rows, at: At) -> tuple[_Number, _Number, Totals]:
     """The E-step: the log-likelihood without and with the prior, and the totals with it."""
-    value, totals = pooled(rows.across, model.expect(at, rows))
+    return with_prior(model, setting, at, *pooled(rows.across, model.expect(at, rows)))
+
+
+def with_prior(
+    model: Model, setting: Setting, at: At, value: _Number, totals: Totals
+) -> tuple[_Number, _Number, Totals]:
     if setting.prior is None:
         return value, value, totals
     extra = imagined(model, setting, at.frames)
@@ -186,13 +191,20 @@ def _arrival(
     return (distance <= wanted) | stalled, jnp.where(rough, Status.IMPRECISE, Status.CONVERGED)
 
 
-def _step(
-    accelerate: bool, model: Model, setting: Setting, rows: Rows, limits: Limits, run: Run
+def step(
+    accelerate: bool,
+    model: Model,
+    setting: Setting,
+    limits: Limits,
+    run: Run,
+    expected: tuple[_Number, Totals],
 ) -> Run:
-    """Evaluate the trial point, keep it unless the likelihood fell, and choose the next."""
+    """Given the rows' E-step at the trial point, keep that unless the likelihood fell, and choose
+    the next.
+    """
     at, info = setting.at(run.trial, run.shifts), jnp.finfo(run.trial.dtype)
     double, plain, first = info.bits == 64, run.length == 0, jnp.isinf(run.value)
-    log_likelihood, value, totals = expect(model, setting, rows, at)
+    log_likelihood, value, totals = with_prior(model, setting, at, *expected)
     eased = off_the_edge(model, setting, totals)
     top, point = maximise(model, setting, at, eased), setting.flat(at.members, at.logs)
     slope, bare = (gradient(model, setting, point, run.shifts, t) for t in (eased, totals))
@@ -284,7 +296,11 @@ def advance(
     """Step the runs of a block, shaped (fits, restarts), until none contends or the budget ends."""
 
     def for_one_fit(model: Model, setting: Setting, rows: Rows, limits: Limits, runs: Run) -> Run:
-        return each(lambda run: _step(accelerate, model, setting, rows, limits, run), runs)
+        def one(run: Run) -> Run:
+            expected = pooled(rows.across, model.expect(setting.at(run.trial, run.shifts), rows))
+            return step(accelerate, model, setting, limits, run, expected)
+
+        return each(one, runs)
 
     def once(state: tuple[Array, Run, Array]) -> tuple[Array, Run, Array]:
         passes, runs, active = state

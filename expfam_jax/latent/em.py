@@ -12,15 +12,17 @@ import numpy as np
 from expfam_jax.core import intake
 from expfam_jax.core.arrangement import Arrangement
 from expfam_jax.core.broadcasting import Batched, batch_shape
+from expfam_jax.core.chunks import Chunk, Chunks, Stream, stream_of
 from expfam_jax.core.family import Family
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.sharding import on_host
-from expfam_jax.core.status import Status, also_bad, warn_of_failures
+from expfam_jax.core.status import Status, warn, warn_of_failures
 from expfam_jax.core.tiles import Runs
-from expfam_jax.latent import reading
+from expfam_jax.latent import online, reading, streamed
 from expfam_jax.latent.kernels import Plan
 from expfam_jax.latent.model import Model
+from expfam_jax.latent.passes import Passes
 from expfam_jax.latent.result import EMResult
 from expfam_jax.latent.solving import DEFAULT_MAX_ITER, Options, Problem, solve
 from expfam_jax.mle.priors import read_prior
@@ -35,31 +37,96 @@ def _flat_prior(mode: Mode, prior: Batched, ndim: int) -> Prior:
     return Prior(mode.xp.concatenate(parts, -1), given.count)
 
 
-def _explain(model: Model, given: reading.Given, omit: bool, dtype: np.dtype) -> str:
-    """Why an unbatched sample cannot be fitted: the first bad row, its value and the cause."""
-    x, weights = np.asarray(given.rows.tree.x, dtype), given.rows.tree.weight
-    weights = np.ones(len(x)) if weights is None else np.asarray(weights)
-    missing, possible = (
-        np.asarray(jax.vmap(f)(jax.numpy.asarray(x))) for f in (model.is_missing, model.is_possible)
-    )
-    kept = (weights != 0) & ~(missing & (omit or model.has_gaps)) & ~(omit & np.isnan(weights))
-    causes = {
-        "a missing value (NaN). Pass nan_policy='omit' to leave such rows out": missing,
-        "whose weight is {weight}, but a weight must be finite and not negative": ~(
-            np.isfinite(weights) & (weights >= 0)
-        ),
-        "but for {model} it must be {requirement}": ~possible,
-    }
-    [bad] = np.nonzero(kept & np.any(list(causes.values()), axis=0))
-    if not len(bad):
-        return (
-            f"The sums of the weights or of log h overflow {dtype}."
-            if kept.any()
-            else "There are no rows to fit."
+def _pose(
+    mode: Mode,
+    plan: Plan,
+    model: Model,
+    init: Any,
+    prior: Prior | None,
+    data: Any,
+    groups: Any,
+    x: Any,
+    weights: Any,
+    lengths: Any,
+) -> tuple[reading.Given, Problem]:
+    given = reading.read(mode, mode.floats(model), x, weights, lengths, data)
+    model, labels, runs = given.model, given.labels, Runs(np.array([given.length]))
+    named = None if init is None else reading.read_params(mode, model, init, "init")
+    priors = None if prior is None else read_prior(mode, model.family, model.event, prior)
+    batch = batch_shape(*given.rows.shapes())
+    if groups is not None:
+        runs, axis = read_groups(intake.column(data, groups), given.length, plan.omit)
+        labels, batch = labels._replace(groups=axis), (*batch, len(axis))
+    per_fit = [part for part in (Batched.scalars(model), named, priors) if part is not None]
+    wide = batch_shape(batch, *(shape for part in per_fit for shape in part.shapes()))
+    if any(
+        axis is not None and len(axis) != n
+        for axis, n in zip(labels.axes(len(wide)), wide, strict=True)
+    ):
+        raise ValueError(f"The per-fit arguments do not fit the groups or columns: {batch}.")
+    batch, ndim, arrangement = wide, len(wide), Arrangement(runs, given.length, labels)
+    if named is not None and not mode.traced:
+        model.check_init(named.with_axes(ndim), ndim)
+    if given.length == 1 and model.k > 1 and math.prod(batch) > 1 and prior is None:
+        raise ValueError(
+            f"x is read as {math.prod(batch):,} samples of one row each. Under a family of "
+            "numbers the rows are on the last axis, so pass a column as x[:, 0]."
         )
-    cause = next(text for text, rows in causes.items() if rows[bad[0]])
-    cause = cause.format(weight=weights[bad[0]], model=model, requirement=model.requirement)
-    return f"In row {bad[0]}, x is {x[bad[0]]}, {cause}.{also_bad(bad)}"
+    allowed = reading.allowed(mode, model, named, ndim)
+    if model.has_sequences and named is not None and (mode.traced or not allowed.all()):
+        model = dataclasses.replace(model, has_zeros=True)
+    return given, Problem(
+        plan,
+        batch,
+        arrangement,
+        reading.keep(mode, given, arrangement, batch),
+        Batched.scalars(model).with_axes(ndim),
+        named and named.with_axes(ndim),
+        priors and _flat_prior(mode, priors, ndim),
+        allowed,
+    )
+
+
+def _stream_for(
+    model: Model, rows: Chunk, groups: Any, data: Any, is_online: bool, progress: bool
+) -> Stream | None:
+    sources = [source for source in (rows["x"], data) if isinstance(source, Chunks)]
+    if sources and groups is not None:
+        raise TypeError("em fits one model to a stream, so it cannot take groups= with chunks.")
+    if is_online and not sources:
+        raise TypeError("Online EM takes a step at each chunk, so step_size= needs ef.Chunks.")
+    whole = model.has_sequences  # whose weights may be one for each sequence
+    return stream_of(
+        rows,
+        data,
+        title="em",
+        progress=progress,
+        axes={
+            "x": -1 if model.takes_intervals else -1 - model.event_ndim,
+            "weights": None if whole else -1,
+            "lengths": None,
+        },
+        once=is_online and sources[0].is_one_shot,
+        files=groups is None
+        and rows["lengths"] is None
+        and not (whole or model.family.definition.is_complex),
+        cuts=not (whole or is_online),
+        pairs=model.family.definition.is_complex,
+    )
+
+
+def _report(found: EMResult, is_online: bool) -> None:
+    status = on_host(found.status)
+    if is_online and status == Status.MAX_ITER:
+        return warn(online.UNVERIFIED)
+    if (
+        (status == Status.MAX_ITER) & np.isnan(on_host(found.log_likelihood))
+    ).all() and status.size:
+        raise ValueError(
+            "The log-likelihood is not finite at the start. Give an init= inside the model's "
+            "domain, under which every row can occur."
+        )
+    return warn_of_failures(status, found._labels.name)
 
 
 def em(
@@ -80,15 +147,17 @@ def em(
     history: bool = False,
     progress: bool = True,
     data: Any = None,
+    step_size: online.Schedule | float | None = None,
 ) -> EMResult:
     """Fit a latent model by EM to each sample of a batch.
 
     Args:
         model: one from `ef.latent`, or an `ef.LatentModel`.
-        x: the rows, as for `fit`; for `censored`, an `ef.Interval`.
+        x: the rows, as for `fit`; for `censored`, an `ef.Interval`. `Chunks` give one fit.
         weights: a frequency for each row. For an `hmm` they count whole sequences.
         groups: a label for each row, in one column or several. There is one fit per label.
-        lengths: for an `hmm`, those of the sequences that the rows were joined from.
+        lengths: for an `hmm`, those of the sequences that the rows were joined from. With chunks
+            it is a key of each, and without it each chunk is one sequence.
         nan_policy: "raise" treats a missing value as bad data. "omit" leaves its row out; in a
             sequence, the step is then one that was not observed.
         prior: a conjugate prior on each member of the family. It rules out a collapse.
@@ -101,7 +170,9 @@ def em(
         accelerate: False takes plain EM steps.
         history: whether to record the winning run's path.
         progress: whether a long run shows a bar, on a terminal or in a notebook.
-        data: a data frame. `x`, `weights` and `groups` may then be names of its columns.
+        data: a data frame, or `Chunks`. `x`, `weights` and `groups` may then name its columns.
+        step_size: for online EM on `Chunks`, the share of each new chunk in the running totals: a
+            number, or a function of the step such as an optax schedule.
 
     Bad data raises `ValueError` in an unbatched call. Any other failure sets that fit's status,
     and the call issues one `FitWarning`.
@@ -117,56 +188,32 @@ def em(
     ):
         raise ValueError("restarts and max_iter must be at least 1, and tol must not be negative.")
     plan = Plan(omits(nan_policy), bool(accelerate), int(restarts))
+    options, is_online = Options(seed, tol, max_iter, history, progress), step_size is not None
+    rows = {"x": x, "weights": weights, "lengths": lengths}
+    if stream := _stream_for(model, rows, groups, data, is_online, progress):
+        with stream.enter(model, prior, init, seed) as mode:
+            problem = _pose(mode, plan, model, init, prior, None, None, **stream.first())[1]
+            if not problem.batch:
+                passes = Passes(mode, stream, problem.model, problem.arrangement.labels, plan.omit)
+                if step_size is None:
+                    found = streamed.solve(passes, problem, options)
+                else:
+                    found = online.solve(passes, problem, options, step_size)
+                _report(found, is_online)
+                return mode.output(found)
+        if not stream.is_file:
+            raise ValueError(
+                f"em fits one model to a stream, but the first chunk and the other arguments make "
+                f"a batch of shape {problem.batch}. Under a family of numbers, x must be flat."
+            )
     with enter(model, x, weights, groups, prior, init, seed) as mode:
         if history and mode.traced:
             raise TypeError("A history cannot be recorded inside jit, vmap or grad.")
-        given = reading.read(mode, mode.floats(model), x, weights, lengths, data)
-        model, labels, runs = given.model, given.labels, Runs(np.array([given.length]))
-        named = None if init is None else reading.read_params(mode, model, init, "init")
-        priors = None if prior is None else read_prior(mode, model.family, model.event, prior)
-        batch = batch_shape(*given.rows.shapes())
-        if groups is not None:
-            runs, axis = read_groups(intake.column(data, groups), given.length, plan.omit)
-            labels, batch = labels._replace(groups=axis), (*batch, len(axis))
-        per_fit = [part for part in (Batched.scalars(model), named, priors) if part is not None]
-        wide = batch_shape(batch, *(shape for part in per_fit for shape in part.shapes()))
-        if any(
-            axis is not None and len(axis) != n
-            for axis, n in zip(labels.axes(len(wide)), wide, strict=True)
-        ):
-            raise ValueError(f"The per-fit arguments do not fit the groups or columns: {batch}.")
-        batch, ndim, arrangement = wide, len(wide), Arrangement(runs, given.length, labels)
-        if named is not None and not mode.traced:
-            model.check_init(named.with_axes(ndim), ndim)
-        if given.length == 1 and model.k > 1 and math.prod(batch) > 1 and prior is None:
-            raise ValueError(
-                f"x is read as {math.prod(batch):,} samples of one row each. Under a family of "
-                "numbers the rows are on the last axis, so pass a column as x[:, 0]."
-            )
-        allowed = reading.allowed(mode, model, named, ndim)
-        if model.has_sequences and named is not None and (mode.traced or not allowed.all()):
-            model = dataclasses.replace(model, has_zeros=True)
-        problem = Problem(
-            plan,
-            batch,
-            arrangement,
-            reading.keep(mode, given, arrangement, batch),
-            Batched.scalars(model).with_axes(ndim),
-            named and named.with_axes(ndim),
-            priors and _flat_prior(mode, priors, ndim),
-            allowed,
+        given, problem = _pose(mode, plan, model, init, prior, data, groups, **rows)
+        explain = functools.partial(
+            reading.explain, given.model, given.rows.tree, plan.omit, mode.dtype
         )
-        explain = functools.partial(_explain, given.model, given, plan.omit, mode.dtype)
-        options = Options(seed, tol, max_iter, history, progress)
-        found = solve(mode, problem, options, None if mode.traced or batch else explain)
+        found = solve(mode, problem, options, None if mode.traced or problem.batch else explain)
         if not mode.traced:
-            status = on_host(found.status)
-            if (
-                (status == Status.MAX_ITER) & np.isnan(on_host(found.log_likelihood))
-            ).all() and status.size:
-                raise ValueError(
-                    "The log-likelihood is not finite at the start. Give an init= inside the "
-                    "model's domain, under which every row can occur."
-                )
-            warn_of_failures(status, labels.name)
+            _report(found, is_online)
         return mode.output(found)

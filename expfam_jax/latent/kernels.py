@@ -135,17 +135,15 @@ def _on_the_edge(model: Model, params: Params) -> Params:
     return params
 
 
-def _finish(
-    plan: Plan, sort: bool, model: Model, setting: Setting, rows: Rows, present: Any, run: Run
+def conclude(
+    sort: bool, model: Model, setting: Setting, unidentified: dict[str, Array], run: Run
 ) -> Solution:
     at = setting.at(run.here.point, run.shifts)
     at = model.tidied(at, model.order(at) if sort else jnp.arange(model.k))
     status = jnp.where(run.status == RUNNING, Status.MAX_ITER, run.status)
     params = _on_the_edge(model, model.params(at))
     df = run.free + setting.allowed.sum(dtype=jnp.int32) - model.simplices
-    for name, mask in model.unidentified(
-        survey.tidy(plan.omit, model, setting, rows, present)
-    ).items():
+    for name, mask in unidentified.items():
         status = jnp.where((status == 0) & mask.any(), Status.NOT_IDENTIFIED, status)
         params[name] = jnp.where(mask, jnp.nan, params[name])
         df -= (jnp.triu(mask) if mask.ndim == 2 else mask).sum(dtype=jnp.int32)
@@ -160,16 +158,24 @@ def silence(s: Solution, speaks: Array) -> Solution:
     return s._replace(at=At(members, logs, s.at.frames), params=params, log_likelihood=value)
 
 
-def finish(plan: Plan, sort: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Solution, None]:
-    model, setting, runs = per_fit
+def winners(runs: Run) -> Run:
+    """The run that speaks for each fit, with the E-steps of them all."""
     run = jax.tree.map(lambda a: a[:, 0], driver.best(runs, 1))
     # If no run is alive, the mildest failure speaks for them.
     status = jnp.where(jnp.isinf(run.score), runs.status.max(1), run.status)
     # A spike on a few close rows does not win merely because the other runs collapsed.
     collapsed = (runs.status == Status.DEGENERATE).mean(1) > 0.5
     status = jnp.where(collapsed & (run.discount > _SPIKE), Status.DEGENERATE, status)
-    run = run._replace(status=status, n_iter=runs.n_iter.sum(1, dtype=jnp.int32))
-    return each(functools.partial(_finish, plan, sort), model, setting, rows, present, run), None
+    return run._replace(status=status, n_iter=runs.n_iter.sum(1, dtype=jnp.int32))
+
+
+def finish(plan: Plan, sort: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Solution, None]:
+    def one(model: Model, setting: Setting, rows: Rows, present: Any, run: Run) -> Solution:
+        masks = model.unidentified(survey.tidy(plan.omit, model, setting, rows, present))
+        return conclude(sort, model, setting, masks, run)
+
+    model, setting, runs = per_fit
+    return each(one, model, setting, rows, present, winners(runs)), None
 
 
 def _unchanged(

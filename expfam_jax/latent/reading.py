@@ -13,6 +13,7 @@ from expfam_jax.core.arrangement import Arrangement, unflatten
 from expfam_jax.core.broadcasting import Batched, layout_of
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.status import also_bad
 from expfam_jax.core.tiles import shared_out
 from expfam_jax.latent.records import Model, Rows
 from expfam_jax.mle.sample import per_row, read_rows
@@ -122,6 +123,33 @@ def keep(mode: Mode, given: Given, arrangement: Arrangement, batch: tuple[int, .
     rows = arrangement.keep(mode, given.rows, batch)
     rows = _with_sequences(mode, rows, given, arrangement) if given.model.has_sequences else rows
     return unflatten(rows, arrangement.lanes(batch))
+
+
+def explain(model: Model, rows: Rows, omit: bool, dtype: np.dtype, first: int = 0) -> str:
+    """Why an unbatched sample cannot be fitted: the first bad row, its value and the cause."""
+    x, weights = np.asarray(rows.x, dtype), rows.weight
+    weights = np.ones(len(x)) if weights is None else np.asarray(weights)
+    missing, possible = (
+        np.asarray(jax.vmap(f)(jax.numpy.asarray(x))) for f in (model.is_missing, model.is_possible)
+    )
+    kept = (weights != 0) & ~(missing & (omit or model.has_gaps)) & ~(omit & np.isnan(weights))
+    causes = {
+        "a missing value (NaN). Pass nan_policy='omit' to leave such rows out": missing,
+        "whose weight is {weight}, but a weight must be finite and not negative": ~(
+            np.isfinite(weights) & (weights >= 0)
+        ),
+        "but for {model} it must be {requirement}": ~possible,
+    }
+    [bad] = np.nonzero(kept & np.any(list(causes.values()), axis=0))
+    if not len(bad):
+        return (
+            f"The sums of the weights or of log h overflow {dtype}."
+            if kept.any()
+            else "There are no rows to fit."
+        )
+    cause = next(text for text, marks in causes.items() if marks[bad[0]])
+    cause = cause.format(weight=weights[bad[0]], model=model, requirement=model.requirement)
+    return f"In row {first + bad[0]}, x is {x[bad[0]]}, {cause}.{also_bad(first + bad)}"
 
 
 def read_params(mode: Mode, model: Model, params: Any, role: str) -> Batched:

@@ -25,6 +25,7 @@ from expfam_jax.latent.history import History
 from expfam_jax.latent.information import Information
 from expfam_jax.latent.kernels import Solution
 from expfam_jax.latent.model import STATIC, Model
+from expfam_jax.latent.passes import Passes
 from expfam_jax.latent.records import At, Rows, Setting
 from expfam_jax.mle import uncertainty
 from expfam_jax.mle.result import NamedResult, normal_quantile
@@ -48,17 +49,21 @@ def _intervals(ranges: Any, ndim: int, params: Params, errors: Params, z: Array)
 class EMResult(NamedResult):
     """A batch of fits. Every field leads with the batch's axes.
 
-    It keeps a copy of the rows, from which the information is computed on first use.
+    It keeps a copy of the rows, or their stream, for the information, which is computed on demand.
     """
 
     model: Model
     _solution: Solution
     _setting: Setting
-    _rows: Rows
+    _source: Rows | Passes
     _history: History | None
     _arrangement: Arrangement = dataclasses.field(metadata=STATIC)
     _omit: bool = dataclasses.field(metadata=STATIC)
     _accelerated: bool = dataclasses.field(default=True, metadata=STATIC)
+
+    @property
+    def _rows(self) -> Rows:
+        return self._source.whole() if isinstance(self._source, Passes) else self._source
 
     @property
     def _labels(self) -> Labels:
@@ -110,6 +115,8 @@ class EMResult(NamedResult):
                 f"The information is dense, so it is limited to {MAX_DENSE:,} parameters; the "
                 f"model has {size:,}."
             )
+        if isinstance(self._source, Passes):
+            return self._source.information(self._setting, s.at, s.params)
         table = self._arrangement.table(mode, self._rows, batch, math.prod(model.event))
         kernel = evaluation.kernel(information.information, (self._omit,), model, min(size, 32))
         per_fit = flatten(mode, (model, self._setting, s.at, s.params), batch)
@@ -211,7 +218,7 @@ class EMResult(NamedResult):
     def _part(self, key: Any) -> "EMResult":
         per_fit = self.model, self._solution, self._setting, self._history
         arrangement, rows, (*parts, history) = self._arrangement.part(
-            key, self.status.shape, self._rows, per_fit
+            key, self.status.shape, self._source, per_fit
         )
         static = arrangement, self._omit, self._accelerated
         return EMResult(*parts, rows, history, *static)  # type: ignore[call-arg]

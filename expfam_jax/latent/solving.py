@@ -14,10 +14,12 @@ from expfam_jax.core.centring import Params
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.progress import Progress
+from expfam_jax.core.runs import Table
 from expfam_jax.core.status import Status
 from expfam_jax.latent import driver, evaluation, history, information, kernels, search, survey
 from expfam_jax.latent.kernels import Plan, Solution
 from expfam_jax.latent.model import Model
+from expfam_jax.latent.passes import Passes
 from expfam_jax.latent.records import Rows
 from expfam_jax.latent.result import EMResult
 from expfam_jax.numerics.draws import key_data
@@ -46,7 +48,7 @@ class Options(NamedTuple):
     progress: bool = False
 
 
-def _judge_flatness(found: Solution, rate: Any, n: Any, status: Status, xp: Any) -> Solution:
+def judge_flatness(found: Solution, rate: Any, n: Any, status: Status, xp: Any) -> Solution:
     """EM also comes to rest where the likelihood is flat, at a saddle, and on a slope too gentle
     for the floats. n (1 − rate) is how many complete rows the least information is worth.
     """
@@ -67,44 +69,64 @@ def _judge_flatness(found: Solution, rate: Any, n: Any, status: Status, xp: Any)
     )
 
 
+def _table(mode: Mode, problem: Problem) -> Table:
+    return problem.arrangement.table(
+        mode, problem.rows, problem.batch, math.prod(problem.model.event)
+    )
+
+
+def search_of(mode: Mode, problem: Problem, options: Options) -> search.Search:
+    """With the rows surveyed. No derivative passes through it."""
+    plain = lax.stop_gradient if mode.traced else lambda tree: tree
+    table = _table(mode, problem._replace(rows=plain(problem.rows)))
+    model, init, prior, allowed = plain(flatten(mode, problem[4:], problem.batch))
+    kernel = evaluation.kernel(survey.survey, (problem.plan.omit,), model)
+    return search.Search(
+        problem.plan,
+        table,
+        model,
+        table.map(kernel, (model, prior, allowed))[0],
+        init,
+        mode.xp.asarray(key_data(options.seed))[None],
+        driver.default_distance(mode.dtype) if options.tol is None else options.tol,
+        options.max_iter,
+        Progress(options.progress, "EM", "passes"),
+    )
+
+
+def publish(
+    problem: Problem,
+    task: search.Search,
+    found: Solution,
+    rows: Rows | Passes,
+    path: list[history.Glimpse] | None,
+) -> EMResult:
+    recorded = path and history.assemble(path, task.model, task.setting, task.init is None)
+    found, setting, recorded = reshape_batch((found, task.setting, recorded), 1, problem.batch)
+    static = problem.arrangement, problem.plan.omit, problem.plan.accelerate
+    return EMResult(problem.model, found, setting, rows, recorded, *static)
+
+
 def solve(
     mode: Mode, problem: Problem, options: Options, explain: Callable[[], str] | None = None
 ) -> EMResult:
     """Given `explain`, bad data in the first fit raises with its text."""
-    plan, batch, arrangement, rows, given_model, *_ = problem
-    table = arrangement.table(mode, rows, batch, math.prod(given_model.event))
-    model, init, prior, allowed = flatten(mode, problem[4:], batch)
-    plain = lax.stop_gradient if mode.traced else lambda tree: tree
-    fixed = table._replace(rows=plain(table.rows))
-    kernel = evaluation.kernel(survey.survey, (plan.omit,), model)
-    setting = fixed.map(kernel, plain((model, prior, allowed)))[0]
+    task, path = search_of(mode, problem, options), []
+    plan, model, setting = task.plan, task.model, task.setting
     if explain and not setting.valid[0]:
         raise ValueError(explain())
-    bar, path = Progress(options.progress, "EM", "passes"), []
-    task = search.Search(
-        plan,
-        fixed,
-        plain(model),
-        setting,
-        plain(init),
-        mode.xp.asarray(key_data(options.seed))[None],
-        driver.default_distance(mode.dtype) if options.tol is None else options.tol,
-        options.max_iter,
-        bar,
-        (lambda runs: path.append(history.glimpse(runs))) if options.history else None,
-    )
+    if options.history:
+        task = task._replace(watch=lambda runs: path.append(history.glimpse(runs)))
     try:
         found = search.run(task)
     finally:
-        bar.close()
+        task.progress.close()
     if model.flat is not None:
         kernel = evaluation.kernel(information.information, (plan.omit,), model)
-        rate = fixed.map(kernel, (task.model, setting, found.at, found.params))[0].rate
-        found = _judge_flatness(found, rate, setting.n, model.flat, mode.xp)
+        rate = task.table.map(kernel, (model, setting, found.at, found.params))[0].rate
+        found = judge_flatness(found, rate, setting.n, model.flat, mode.xp)
     if mode.traced:
+        model, prior = flatten(mode, (problem.model, problem.prior), problem.batch)
         kernel = evaluation.kernel(kernels.attach, (plan,), model)
-        found = table.map(kernel, (model, prior, setting, found))[0]
-    recorded = history.assemble(path, model, setting, init is None) if options.history else None
-    found, setting, recorded = reshape_batch((found, setting, recorded), 1, batch)
-    static = arrangement, plan.omit, plan.accelerate
-    return EMResult(given_model, found, setting, rows, recorded, *static)
+        found = _table(mode, problem).map(kernel, (model, prior, setting, found))[0]
+    return publish(problem, task, found, problem.rows, path if options.history else None)

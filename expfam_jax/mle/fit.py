@@ -11,6 +11,7 @@ from expfam_jax.core import inversion
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame
+from expfam_jax.core.chunks import Stream
 from expfam_jax.core.definition import Definition, Layout, each, inner
 from expfam_jax.core.family import Family, require_a_start, require_family
 from expfam_jax.core.gradients import gate
@@ -21,15 +22,19 @@ from expfam_jax.core.problem import Problem, Solution
 from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.mle.moments import Moments, mean_log_density
-from expfam_jax.mle.negative_binomial import fit_with_size
+from expfam_jax.mle.negative_binomial import fit_table, fit_with_size
 from expfam_jax.mle.priors import blame_prior, pose, read_prior
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, Sample, explain_bad_data, read_sample
+from expfam_jax.mle.streams import stream_for
 from expfam_jax.mle.summary import (
+    NOTHING_STREAMED,
     Summary,
     adopt,
     summarize_sample,
+    summarize_stream,
 )
+from expfam_jax.mle.tallies import tally
 from expfam_jax.mle.uncertainty import Fitted
 
 
@@ -117,6 +122,20 @@ def fit_sample(
     return _fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
 
 
+def _fit_stream(
+    mode: Mode,
+    family: Family,
+    stream: Stream,
+    nan_policy: NanPolicy,
+    prior: Batched | None,
+    settings: tuple[Any, Any],
+) -> FitResult:
+    if family.definition.profile:
+        found = tally(mode, family, stream, nan_policy)
+        return fit_table(found.table(mode), False, settings, found.batch, found.labels)
+    return _fit_summary(mode, summarize_stream(mode, family, stream, nan_policy), prior, settings)
+
+
 def fit(
     family: Family,
     x: Any,
@@ -128,22 +147,24 @@ def fit(
     data: Any = None,
     tol: float | None = None,
     max_iter: int = inversion.DEFAULT_MAX_ITER,
+    progress: bool = True,
 ) -> FitResult:
     """Fit `family` by maximum likelihood to each sample of a batch.
 
     Args:
         x: an array shaped `(*batch, n, *event)`; a series; a data frame, each column of which is
-            a fit under a scalar family; or a `Summary`.
+            a fit under a scalar family; a `Summary`; or `Chunks`.
         weights: a frequency for each row, shaped `(*batch, n)` or broadcastable to it. A zero
             weight removes its row, whatever the row holds.
         groups: a label for each row, in one column or several. There is one fit per label, on
             the last batch axis, in sorted order.
         nan_policy: "raise" treats a missing value as bad data; "omit" leaves its row out.
         prior: a conjugate prior. The fit is then the posterior mode in η.
-        data: a data frame. `x`, `weights` and `groups` may then be names of its columns.
+        data: a data frame, or `Chunks`. `x`, `weights` and `groups` may then name its columns.
         tol: the most rounding error to accept, in standard errors, before a fit is `IMPRECISE`:
             by default 0.001 in float64 and 0.05 in float32.
         max_iter: the most trial points for one fit.
+        progress: whether a long stream shows a bar, on a terminal or in a notebook.
 
     Bad data raises `ValueError` in an unbatched call. Any other failure sets that fit's status,
     and the call issues one `FitWarning`.
@@ -154,15 +175,27 @@ def fit(
     (['a', 'b'], [3.0, 5.0])
     """
     require_family(family, profile=prior is None and not isinstance(x, Summary))
-    with enter(family, x, weights, groups, prior) as mode:
+    stream = (
+        None
+        if isinstance(x, Summary)
+        else stream_for("fit", family, x, weights, groups, data, progress)
+    )
+    with (
+        stream.enter(family, prior) if stream else enter(family, x, weights, groups, prior) as mode
+    ):
         settings, sample = inversion.settings(mode.dtype, tol, max_iter), None
         if not isinstance(x, Summary):
-            sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
+            rows = stream.first() if stream else {"x": x, "weights": weights, "groups": groups}
+            sample = read_sample(
+                mode, family, nan_policy=nan_policy, data=None if stream else data, **rows
+            )
         elif any(given is not None for given in (weights, groups, data)):
             raise TypeError("A summary has no rows: give weights, groups and data to summarize.")
         event = sample.event if sample else x._event
         priors = None if prior is None else read_prior(mode, family, event, prior)
-        if sample:
+        if stream:
+            result, sample = _fit_stream(mode, family, stream, nan_policy, priors, settings), None
+        elif sample:
             result = fit_sample(mode, family, sample, priors, settings)
         else:
             result = _fit_summary(mode, adopt(mode, family, x), priors, settings)
@@ -170,7 +203,9 @@ def fit(
             status = on_host(result.status)
             if status.any():
                 if status.ndim == 0 and status == Status.BAD_DATA:
-                    empty = "The summary holds no rows, or a bad one."
+                    empty = (
+                        NOTHING_STREAMED if stream else "The summary holds no rows, or a bad one."
+                    )
                     raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
                 require_a_start(status, on_host(result.n_iter))
                 if priors is not None:

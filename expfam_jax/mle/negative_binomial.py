@@ -20,6 +20,7 @@ from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import gate, nan_unless
+from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.runs import Kernel, Table
 from expfam_jax.core.search import status_of
@@ -136,13 +137,19 @@ def _fit_block(
     return (jax.tree.map(lambda size: jnp.where(speaks, size, jnp.nan), family), fitted), None
 
 
-def fit_with_size(mode: Mode, sample: Sample, settings: tuple[Any, Any]) -> FitResult:
+def fit_table(
+    table: Table, omit: bool, settings: tuple[Any, Any], batch: tuple[int, ...], labels: Labels
+) -> FitResult:
     """The result's family is that of the fitted size, so that its methods take `eta`."""
+    kernel = Kernel(_fit_block, (omit, table.mode.traced), lambda width: 4 * width)
+    found, _ = table.map(kernel, tuple(setting[None] for setting in settings))
+    family, fitted = reshape_batch(found, 1, batch)
+    return FitResult(family, fitted, labels)
+
+
+def fit_with_size(mode: Mode, sample: Sample, settings: tuple[Any, Any]) -> FitResult:
     lanes, (sizes, order) = math.prod(sample.lanes), sample.runs
     rows = reshape_batch(mode.floats((sample.x, sample.weights)), len(sample.lanes), (lanes,))
     rows = rows if order is None else jax.tree.map(lambda a: a.take(order, axis=1), rows)
     table = Table(mode, rows, lanes, sizes, mode.on_host and lanes * sizes.sum() <= SMALL_JOB)
-    kernel = Kernel(_fit_block, (sample.omit, mode.traced), lambda width: 4 * width)
-    found, _ = table.map(kernel, tuple(setting[None] for setting in settings))
-    family, fitted = reshape_batch(found, 1, sample.batch)
-    return FitResult(family, fitted, sample.labels)
+    return fit_table(table, sample.omit, settings, sample.batch, sample.labels)

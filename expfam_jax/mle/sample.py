@@ -58,7 +58,7 @@ def omits(nan_policy: NanPolicy) -> bool:
     return nan_policy == "omit"
 
 
-def read_groups(groups: Any, rows: int, omit: bool) -> tuple[Runs, Axis]:
+def read_groups(groups: Any, rows: int, omit: bool, first: int = 0) -> tuple[Runs, Axis]:
     if any(
         isinstance(part, jax.core.Tracer)
         for part in (groups if isinstance(groups, tuple) else [groups])
@@ -67,7 +67,7 @@ def read_groups(groups: Any, rows: int, omit: bool) -> tuple[Runs, Axis]:
     codes, axis = factorize(label_columns(groups, rows))
     if not omit and codes.min(initial=0) < 0:
         raise ValueError(
-            f"The group label in row {codes.argmin()} is missing. "
+            f"The group label in row {first + codes.argmin()} is missing. "
             "Pass nan_policy='omit' to leave such rows out."
         )
     return Runs.from_codes(codes, len(axis)), axis
@@ -92,8 +92,16 @@ def read_rows(mode: Mode, x: Any, ndim: int) -> tuple[Any, Labels]:
 
 
 def read_sample(
-    mode: Mode, family: Family, x: Any, weights: Any, groups: Any, nan_policy: NanPolicy, data: Any
+    mode: Mode,
+    family: Family,
+    x: Any,
+    weights: Any,
+    groups: Any,
+    nan_policy: NanPolicy,
+    data: Any,
+    first: int = 0,
 ) -> Sample:
+    """In errors the rows are counted from `first`."""
     omit, ndim = omits(nan_policy), family.event_ndim
     x, weights, groups = (intake.column(data, value) for value in (x, weights, groups))
     x = intake.as_pairs(x) if family.definition.is_complex else x
@@ -111,7 +119,7 @@ def read_sample(
         )
     runs = Runs(np.array([rows]))
     if groups is not None:
-        runs, axis = read_groups(groups, rows, omit)
+        runs, axis = read_groups(groups, rows, omit, first)
         labels = labels._replace(groups=axis)
         if any(shape[-1:] not in ((), (1,), (len(axis),)) for shape in fixed):
             raise ValueError(
@@ -130,7 +138,7 @@ def _examine(definition: Definition, x: jax.Array) -> tuple[jax.Array, jax.Array
     return definition.contains(x), all_finite((definition.T(x), definition.log_h(x)))
 
 
-def explain_bad_data(mode: Mode, family: Family, sample: Sample) -> str:
+def explain_bad_data(mode: Mode, family: Family, sample: Sample, first: int = 0) -> str:
     """Why an unbatched sample cannot be fitted: the first bad row, its value and the cause."""
     x, mode = on_host(sample.x).astype(mode.dtype, copy=False), mode.local
     weights = np.ones(len(x)) if sample.weights is None else on_host(sample.weights)
@@ -165,4 +173,5 @@ def explain_bad_data(mode: Mode, family: Family, sample: Sample) -> str:
     row = bad[0]
     cause = next(text for text, rows in causes.items() if rows[row])
     cause = cause.format(weight=weights[row], family=family, support=family.support)
-    return f"In row {row}, x is {x[row]}, {cause}{'.' * (cause[-1] != '?')}{also_bad(bad)}"
+    ending = "." * (cause[-1] != "?") + also_bad(first + bad)
+    return f"In row {first + row}, x is {x[row]}, {cause}{ending}"

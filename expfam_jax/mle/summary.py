@@ -1,6 +1,7 @@
 """`summarize`: the sufficient statistic as a small value that merges with `+`."""
 
 import dataclasses
+import functools
 import math
 import operator
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from expfam_jax.core.broadcasting import Batched, layout_of, reshape_batch
+from expfam_jax.core.chunks import Stream
 from expfam_jax.core.definition import Layout
 from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.labels import Labels, factorize
@@ -20,6 +22,9 @@ from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.tiles import Runs, reduce_runs
 from expfam_jax.mle.moments import Moments, pooling, row_reduction
 from expfam_jax.mle.sample import NanPolicy, Sample, explain_bad_data, read_sample
+from expfam_jax.mle.streams import as_a_tree, samples, stream_for
+
+NOTHING_STREAMED = "The chunks hold no rows to fit, or their sums overflow."
 
 
 @jax.tree_util.register_dataclass
@@ -145,6 +150,17 @@ def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
     return Summary(spread, reshape_batch(moments, 2, sample.batch), sample.labels)
 
 
+def summarize_stream(mode: Mode, family: Family, stream: Stream, nan_policy: NanPolicy) -> Summary:
+    def of_chunk(first: int, sample: Sample) -> Summary:
+        summary = summarize_sample(mode, family, sample)
+        if not sample.batch and np.isnan(summary.n):
+            raise ValueError(explain_bad_data(mode, family, sample, first))
+        return summary
+
+    parts = (of_chunk(*chunk) for chunk in samples(mode, family, stream, nan_policy))
+    return as_a_tree(functools.partial(_merge, mode), parts)
+
+
 def summarize(
     family: Family,
     x: Any,
@@ -153,6 +169,7 @@ def summarize(
     groups: Any = None,
     nan_policy: NanPolicy = "raise",
     data: Any = None,
+    progress: bool = True,
 ) -> Summary:
     """Reduce samples to their sufficient statistics. The arguments are those of `fit`.
 
@@ -163,12 +180,18 @@ def summarize(
     1.0
     """
     require_family(family)
-    with enter(family, x, weights, groups) as mode:
-        sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
-        summary = summarize_sample(mode, family, sample)
+    stream, sample = stream_for("summarize", family, x, weights, groups, data, progress), None
+    with stream.enter(family) if stream else enter(family, x, weights, groups) as mode:
+        if stream:
+            summary = summarize_stream(mode, family, stream, nan_policy)
+        else:
+            sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
+            summary = summarize_sample(mode, family, sample)
         if not mode.traced:
             bad = np.isnan(on_host(summary.n))
             if bad.ndim == 0 and bad:
-                raise ValueError(explain_bad_data(mode, family, sample))
-            warn_of_failures(bad * Status.BAD_DATA, sample.labels.name)
+                raise ValueError(
+                    explain_bad_data(mode, family, sample) if sample else NOTHING_STREAMED
+                )
+            warn_of_failures(bad * Status.BAD_DATA, summary._labels.name)
         return mode.output(summary)

@@ -1,0 +1,186 @@
+"""Sums over the rows of a stream, for one fit.
+
+The chunks are packed again into blocks of one length. Each block is summed in the working
+precision, and the blocks in float64.
+"""
+
+import collections
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from expfam_jax.core.arrangement import Arrangement
+from expfam_jax.core.batching import next_power, workers
+from expfam_jax.core.chunks import Stream
+from expfam_jax.core.labels import Labels
+from expfam_jax.core.mode import Mode
+from expfam_jax.core.tiles import Runs
+from expfam_jax.latent import information, reading, survey
+from expfam_jax.latent.information import Information
+from expfam_jax.latent.records import At, Model, Rows, Setting
+from expfam_jax.numerics import backend
+
+LONGEST_BLOCK = 2**20  # rows, unless one sequence has more
+SHORTEST_BLOCK = 256
+
+
+class Block(NamedTuple):
+    first: int  # the number of its first row in the stream
+    used: int  # the rest are padding
+    rows: Rows
+
+
+def _blank(like: Rows, length: int, dtype: np.dtype) -> Rows:
+    x, weight = np.zeros((length, *like.x.shape[1:]), dtype), np.zeros(length, dtype)
+    return Rows(x, weight) if like.first is None else Rows(x, weight, weight + 1, weight.copy())
+
+
+def pack(parts: Iterable[Rows], length: int, dtype: np.dtype, first: int = 0) -> Iterator[Block]:
+    """Copies of the rows, in blocks of this `length`. No sequence is cut."""
+    block, used = None, 0
+    for rows in parts:
+        begin, count = 0, len(rows.x)
+        ends = None if rows.first is None else np.append(np.flatnonzero(rows.first), count)
+        while begin < count:
+            end = min(count, begin + max(length - used, 0))
+            if ends is not None:
+                end = ends[ends.searchsorted(end, "right") - 1]
+                if end == begin and not used:
+                    end = ends[ends.searchsorted(begin, "right")]
+            if block is None:
+                block = _blank(rows, max(length, next_power(2, end - begin)), dtype)
+            for target, source in zip(block, rows, strict=True):
+                if target is not None:
+                    target[used : used + end - begin] = 1 if source is None else source[begin:end]
+            used, begin = used + end - begin, end
+            if begin < count:
+                yield Block(first, used, block)
+                first, block, used = first + used, None, 0
+    if block is not None:
+        yield Block(first, used, block)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _compiled(function: Callable[..., PyTree], static: Any, *arguments: PyTree) -> PyTree:
+    with backend.full_precision():
+        return function(*static, *arguments)
+
+
+def call(function: Callable[..., PyTree], static: tuple[Any, ...], *arguments: PyTree) -> Any:
+    """`function(*static, *arguments)`, compiled, with its result in NumPy."""
+    return jax.tree.map(np.asarray, _compiled(function, static, *arguments))
+
+
+def each_block(function: Callable[[Block], Any], blocks: Iterable[Block]) -> Iterator[Any]:
+    """The results in order. Other threads compute them while this one reads on."""
+    task, threads = backend.inherited(function), backend.current().threads or workers()
+    with ThreadPoolExecutor(threads) as pool:
+        waiting: collections.deque[Any] = collections.deque()
+        for block in blocks:
+            waiting.append(pool.submit(task, block))
+            if len(waiting) > threads:
+                yield waiting.popleft().result()
+        yield from (future.result() for future in waiting)
+
+
+def add_up(parts: Iterable[PyTree]) -> Any:
+    with np.errstate(invalid="ignore", over="ignore"):
+        wide = (jax.tree.map(np.float64, part) for part in parts)
+        return functools.reduce(functools.partial(jax.tree.map, operator.add), wide)
+
+
+def _expect(omit: bool, model: Model, setting: Setting, rows: Rows, point: Any, shifts: Any) -> Any:
+    return model.expect(setting.at(point, shifts), survey.tidy(omit, model, setting, rows, None))
+
+
+def _matrices(omit: bool, model: Model, setting: Setting, rows: Rows, at: At) -> Any:
+    return information.matrices(model, setting, survey.tidy(omit, model, setting, rows, None), at)
+
+
+@jax.tree_util.register_static
+class Passes:
+    """A stream as one model reads it. A result holds it in the place of the rows."""
+
+    def __init__(
+        self, mode: Mode, stream: Stream, model: Model, labels: Labels, omit: bool
+    ) -> None:
+        self.mode, self.model, self.labels, self.omit = mode, model, labels, omit
+        self._stream: Stream | None = stream
+        self.once, self.is_file = stream.once, stream.is_file
+        self.unidentified: dict[str, np.ndarray] = {}  # known after the first pass
+        wanted = next_power(2, backend.current().task / 8 / math.prod(model.event) / model.row_work)
+        self.length = max(SHORTEST_BLOCK, min(wanted, backend.current().block, LONGEST_BLOCK))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_stream": None, "mode": self.mode._replace(device=None)}
+
+    def arrangement(self, rows: int) -> Arrangement:
+        return Arrangement(Runs(np.array([rows])), rows, self.labels)
+
+    def parts(self) -> Iterator[Rows]:
+        """One pass. The arrays may be the source's own."""
+        if self._stream is None:
+            raise ValueError(
+                "This needs another pass over the stream, which is not pickled with the result. "
+                "Read stderr before pickling, and it is kept."
+            )
+        event = None
+        for first, chunk in self._stream:
+            given = reading.read(self.mode, self.model, data=None, fitted=self.labels, **chunk)
+            rows = given.rows.tree
+            event = rows.x.shape[1:] if event is None else event
+            if any(given.rows.shapes()) or rows.x.shape[1:] != event:
+                raise ValueError(
+                    f"The chunk at row {first} has x of shape {rows.x.shape}, unlike the first."
+                )
+            if self.model.has_sequences:
+                rows = reading.keep(self.mode, given, self.arrangement(given.length), ())
+            yield rows
+
+    def blocks(self) -> Iterator[Block]:
+        return pack(self.parts(), self.length, self.mode.dtype)
+
+    def expect(self, setting: Setting, starts: list[Any], blocks: Iterable[Block]) -> list[Any]:
+        """The E-step at each pair of a flat point and shifts, in float64."""
+
+        def of(block: Block) -> list[Any]:
+            given = self.model, setting, block.rows
+            return [call(_expect, (self.omit,), *given, *start) for start in starts]
+
+        return add_up(each_block(of, blocks))
+
+    def information(self, setting: Setting, at: At, params: Any) -> Information:
+        """All NaN if the stream cannot be read again."""
+
+        def of(block: Block) -> Any:
+            prior = setting.prior  # which counts once
+            prior = prior and prior._replace(count=prior.count * (block.first == 0))
+            own = setting._replace(prior=prior)
+            return call(_matrices, (self.omit,), self.model, own, block.rows, at)
+
+        if self.once:
+            sums = (np.full((at.members.size + at.logs.size,) * 2, np.nan),) * 2
+            at = at._replace(members=at.members * np.nan)
+        else:
+            try:
+                sums = add_up(each_block(of, self.blocks()))
+            finally:
+                if self._stream is not None:
+                    self._stream.progress.close()
+        given = self.model, setting, at, params, self.unidentified
+        return call(information.from_matrices, (), *given, *self.mode.floats(sums))
+
+    def whole(self) -> Rows:
+        """All the rows, which only a memory-mapped file is asked for."""
+        if not self.is_file:
+            raise ValueError(
+                "This needs the rows that were fitted, and a fit to ef.Chunks does not keep them."
+            )
+        return jax.tree.map(lambda *a: np.concatenate(a, dtype=self.mode.dtype), *self.parts())
