@@ -1,5 +1,7 @@
 """Quadrature and Laplace's approximation, against closed forms and plain sums."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -105,7 +107,7 @@ def test_a_flat_function_gives_no_evidence_and_may_give_no_posterior():
     with pytest.warns(ef.FitWarning, match="improper"):
         assert posterior(families.poisson(), flat, [0, 0, 0]).status == ef.Status.NO_MLE
     result = posterior(families.poisson(), flat, [1, 4, 2])
-    assert_allclose(result.mode["rate"], 7 / 3)
+    assert_allclose(pickle.loads(pickle.dumps(result)).mode["rate"], 7 / 3)
     with pytest.warns(ef.FitWarning, match="the prior is improper"):
         assert np.isnan(result.log_evidence)
 

@@ -20,7 +20,7 @@ from expfam_jax.inference.bayes._knowledge import first_update, flat, in_mode, n
 from expfam_jax.inference.bayes._lines import MAX_PARAMETERS
 from expfam_jax.inference.bayes._result import ConjugatePosterior, Posterior
 from expfam_jax.inference.bayes._solved import Method, solve
-from expfam_jax.inference.bayes._target import Knowledge
+from expfam_jax.inference.bayes._target import Knowledge, LogPrior
 from expfam_jax.mle.moments import Moments, restate
 from expfam_jax.mle.priors import blame_prior, read_prior
 from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
@@ -120,7 +120,7 @@ def posterior(
             if isinstance(prior, Prior):
                 first = read_prior(mode, family, event, prior)
             else:
-                log_prior = prior
+                log_prior = LogPrior(prior)
             update = first_update(mode, family, first, rows)
 
         batch = update.source.shape

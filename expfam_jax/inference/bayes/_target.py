@@ -1,6 +1,7 @@
 """What is known of η: as a first prior and the rows since, and as a density to integrate."""
 
 import dataclasses
+import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,8 +18,22 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.mle.moments import Moments
 from expfam_jax.numerics import definite
 
-LogPrior = Callable[[PyTree], Any]
 Point = Float[Array, " d"]  # η in a frame, or θ on a curve, flattened
+
+
+@dataclasses.dataclass(frozen=True)
+class LogPrior:
+    """A user's function, in a form that can be pickled even if it is a lambda."""
+
+    function: Callable[[PyTree], Any]
+
+    def __getstate__(self) -> bytes:
+        import cloudpickle
+
+        return cloudpickle.dumps(self.function)
+
+    def __setstate__(self, payload: bytes) -> None:
+        vars(self).update(function=pickle.loads(payload))
 
 
 class Knowledge(NamedTuple):
@@ -98,7 +113,7 @@ class Target:
         if self.log_prior is None:
             return jnp.zeros_like(self.mass)
         eta, log_volume = reframed(self.family.definition, point, self.frame.inverse())
-        value = cast(self.log_prior(eta), eta)
+        value = cast(self.log_prior.function(eta), eta)
         if not isinstance(value, jax.Array) or value.size != 1:
             raise ValueError(
                 "The prior must return one number for one eta, but it returned shape "
