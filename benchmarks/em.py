@@ -49,7 +49,7 @@ def clusters(rows: int, columns: int, k: int) -> tuple[np.ndarray, Params]:
     }
 
 
-def _chains(sequences: int, length: int) -> tuple[np.ndarray, Params]:
+def chains(sequences: int, length: int) -> tuple[np.ndarray, Params]:
     """Rows of sticky chains with normal emissions, and a rough start."""
     rng, shape = np.random.default_rng(0), (sequences, length)
     jumps = rng.choice(STATES, shape, p=[0.9, 0.05, 0.03, 0.02])
@@ -62,7 +62,7 @@ def _chains(sequences: int, length: int) -> tuple[np.ndarray, Params]:
     }
 
 
-def _joined(*parts: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
+def joined(*parts: Any, batch: tuple[int, ...] = ()) -> np.ndarray:
     return np.concatenate([np.reshape(np.asarray(part), (*batch, -1)) for part in parts], -1)
 
 
@@ -71,11 +71,11 @@ def plain_steps(model: Any, x: Any, init: Params, steps: int = STEPS, **options:
         return ef.em(model, x, init=init, tol=0, max_iter=steps, accelerate=False, **options)
 
 
-def _ours(model: Any, x: Any, init: Params, **options: Any) -> Side:
+def our_side(model: Any, x: Any, init: Params, **options: Any) -> Side:
     def call() -> tuple:
         result = plain_steps(model, x, init, **options)
         params = (result.params[name] for name in init)
-        return _joined(*params, batch=result.status.shape), result.log_likelihood, result.status
+        return joined(*params, batch=result.status.shape), result.log_likelihood, result.status
 
     return call
 
@@ -99,24 +99,27 @@ def _scikit_learn_steps(
     )
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         model.fit(x)
-    return _joined(model.weights_, model.means_, model.covariances_)
+    return joined(model.weights_, model.means_, model.covariances_)
 
 
 def _against_scikit_learn(rows: int, columns: int, k: int) -> Contest:
     x, init = clusters(rows, columns, k)
     start = init["weights"], init["mean"], np.linalg.inv(init["covariance"])
     return _SameSteps(
-        _ours(ef.latent.mixture(F.multivariate_normal(), k), x, init),
+        our_side(ef.latent.mixture(F.multivariate_normal(), k), x, init),
         lambda: (_scikit_learn_steps(x, *start, "full"),),
         rounds=1,
     )
 
 
-def _against_gmmx(rows: int, columns: int, k: int) -> Contest:
+def in_jax(init: Params) -> dict[str, jax.Array]:
+    """In the same order, which is that of the answers."""
+    return {name: jnp.asarray(value) for name, value in init.items()}
+
+
+def gmmx_side(x: jax.Array, init: dict[str, jax.Array]) -> Side:
     import gmmx
 
-    x, init = clusters(rows, columns, k)
-    x, init = jnp.asarray(x), {name: jnp.asarray(value) for name, value in init.items()}
     start = gmmx.GaussianMixtureModelJax.from_squeezed(
         init["mean"], init["covariance"], init["weights"]
     )
@@ -124,10 +127,16 @@ def _against_gmmx(rows: int, columns: int, k: int) -> Contest:
 
     def peer() -> tuple:
         found = fitter.fit(x, start).gmm
-        return (_joined(found.weights, found.means, found.covariances.values),)
+        return (joined(found.weights, found.means, found.covariances.values),)
 
-    ours = _ours(ef.latent.mixture(F.multivariate_normal(), k), x, init)
-    return _SameSteps(ours, peer, rtol=1e-4)
+    return peer
+
+
+def _against_gmmx(rows: int, columns: int, k: int) -> Contest:
+    x, init = clusters(rows, columns, k)
+    x, init = jnp.asarray(x), in_jax(init)
+    ours = our_side(ef.latent.mixture(F.multivariate_normal(), k), x, init)
+    return _SameSteps(ours, gmmx_side(x, init), rtol=1e-4)
 
 
 def _against_scikit_learn_loop(fits: int = 4000, rows: int = 200, timed: int = 100) -> Contest:
@@ -138,7 +147,7 @@ def _against_scikit_learn_loop(fits: int = 4000, rows: int = 200, timed: int = 1
     start = init["weights"], init["mean"][:, None], 1 / init["variance"][:, None]
     # In one dimension "diag" is the same model as "full", and needs no Cholesky factor.
     return _SameSteps(
-        _ours(ef.latent.mixture(F.normal(), 2), x, init),
+        our_side(ef.latent.mixture(F.normal(), 2), x, init),
         lambda: (np.array([_scikit_learn_steps(y[:, None], *start, "diag") for y in x[:timed]]),),
         compared=slice(timed),
         peer_share=timed / fits,
@@ -148,13 +157,13 @@ def _against_scikit_learn_loop(fits: int = 4000, rows: int = 200, timed: int = 1
 def _our_chain(x: Any, init: Params) -> Side:
     sequences, length = x.shape
     lengths = np.full(sequences, length) if sequences > 1 else None
-    return _ours(ef.latent.hmm(F.normal(), STATES), x.ravel(), init, lengths=lengths)
+    return our_side(ef.latent.hmm(F.normal(), STATES), x.ravel(), init, lengths=lengths)
 
 
 def _against_hmmlearn(sequences: int, length: int) -> Contest:
     from hmmlearn.hmm import GaussianHMM
 
-    x, init = _chains(sequences, length)
+    x, init = chains(sequences, length)
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)  # it reports a fall of one rounding error
 
     def peer() -> tuple:
@@ -170,16 +179,14 @@ def _against_hmmlearn(sequences: int, length: int) -> Contest:
         model.startprob_, model.transmat_ = init["initial"], init["transition"]
         model.means_, model.covars_ = init["mean"][:, None], init["variance"][:, None]
         model.fit(x.reshape(-1, 1), [length] * sequences)
-        return (_joined(model.startprob_, model.transmat_, model.means_, model.covars_),)
+        return (joined(model.startprob_, model.transmat_, model.means_, model.covars_),)
 
     return _SameSteps(_our_chain(x, init), peer)
 
 
-def _against_dynamax(sequences: int, length: int) -> Contest:
+def dynamax_side(x: jax.Array, init: dict[str, jax.Array]) -> Side:
     from dynamax.hidden_markov_model import GaussianHMM
 
-    x, init = _chains(sequences, length)
-    x, init = jnp.asarray(x), {name: jnp.asarray(value) for name, value in init.items()}
     # Its M-step is a posterior mode. The flattest prior that it takes adds 4 to the count that
     # divides each variance, hence the looser tolerance.
     model = GaussianHMM(
@@ -203,10 +210,13 @@ def _against_dynamax(sequences: int, length: int) -> Contest:
     def fit(start: Any, x: jax.Array) -> Any:
         return model.fit_em(start, properties, x[..., None], num_iters=STEPS, verbose=False)[0]
 
-    def peer() -> tuple:
-        return (_joined(*jax.tree.leaves(fit(start, x))),)
+    return lambda: (joined(*jax.tree.leaves(fit(start, x))),)
 
-    return _SameSteps(_our_chain(x, init), peer, rtol=1e-4)
+
+def _against_dynamax(sequences: int, length: int) -> Contest:
+    x, init = chains(sequences, length)
+    x, init = jnp.asarray(x), in_jax(init)
+    return _SameSteps(_our_chain(x, init), dynamax_side(x, init), rtol=1e-4)
 
 
 def _defaults(model: Any, x: Any, peer: Callable[[], Any], score: Callable[[Any], Any]) -> Contest:
@@ -255,7 +265,7 @@ def _default_gmmx(rows: int, columns: int, k: int) -> Contest:
 def _default_hmmlearn(length: int) -> Contest:
     from hmmlearn.hmm import GaussianHMM
 
-    x = _chains(1, length)[0][0]
+    x = chains(1, length)[0][0]
     return _defaults(
         ef.latent.hmm(F.normal(), STATES),
         x,

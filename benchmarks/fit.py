@@ -28,7 +28,7 @@ def _compositions(fits: int, parts: int) -> np.ndarray:
     return x / x.sum(-1, keepdims=True)
 
 
-def _ours(family: ef.Family, x: object) -> Callable[[], tuple]:
+def our_side(family: ef.Family, x: object) -> Callable[[], tuple]:
     def call() -> tuple:
         result = ef.fit(family, x)
         return jax.tree.leaves(result.eta)[0], result.params, result.stderr, result.status
@@ -36,7 +36,7 @@ def _ours(family: ef.Family, x: object) -> Callable[[], tuple]:
     return call
 
 
-def _efax(name: str, x: np.ndarray, pick: Callable) -> Callable[[], tuple]:
+def efax_side(name: str, x: np.ndarray, pick: Callable) -> Callable[[], tuple]:
     import efax
 
     @jax.jit
@@ -50,20 +50,20 @@ def _efax(name: str, x: np.ndarray, pick: Callable) -> Callable[[], tuple]:
 
 def _gamma_against_efax(family: ef.Family) -> Contest:
     x = gamma_samples(100_000)
-    peer = _efax("GammaNP", x, lambda natural: natural.shape_minus_one)
-    return Contest(_ours(family, jnp.asarray(x)), peer, offset=1)
+    peer = efax_side("GammaNP", x, lambda natural: natural.shape_minus_one)
+    return Contest(our_side(family, jnp.asarray(x)), peer, offset=1)
 
 
 def _beta_against_efax() -> Contest:
     x = _compositions(20_000, 2)[..., 0]
-    peer = _efax("BetaNP", x, lambda natural: natural.alpha_minus_one[:, 0])
-    return Contest(_ours(ef.families.beta(), jnp.asarray(x)), peer, offset=1)
+    peer = efax_side("BetaNP", x, lambda natural: natural.alpha_minus_one[:, 0])
+    return Contest(our_side(ef.families.beta(), jnp.asarray(x)), peer, offset=1)
 
 
 def _dirichlet_against_efax() -> Contest:
     x = _compositions(5_000, 10)
-    peer = _efax("DirichletNP", x[..., :-1], lambda natural: natural.alpha_minus_one)
-    return Contest(_ours(ef.families.dirichlet(), jnp.asarray(x)), peer, offset=1)
+    peer = efax_side("DirichletNP", x[..., :-1], lambda natural: natural.alpha_minus_one)
+    return Contest(our_side(ef.families.dirichlet(), jnp.asarray(x)), peer, offset=1)
 
 
 def _gamma_against_scipy(fits: int, rows: int) -> Contest:
@@ -72,7 +72,7 @@ def _gamma_against_scipy(fits: int, rows: int) -> Contest:
     def loop() -> tuple:
         return (np.array([stats.gamma.fit(row, floc=0)[0] - 1 for row in x]),)
 
-    return Contest(_ours(ef.families.gamma(), x), loop, offset=1)
+    return Contest(our_side(ef.families.gamma(), x), loop, offset=1)
 
 
 def _flights(library: str) -> Contest:

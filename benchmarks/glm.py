@@ -43,7 +43,7 @@ def _outcomes(rng: np.random.Generator, X: np.ndarray, fits: int) -> np.ndarray:
     return rng.binomial(1, special.expit(2 * _predictor(rng, X, fits))).astype(float)
 
 
-def _ours(family: Any, *args: Any, **options: Any) -> Side:
+def our_side(family: Any, *args: Any, **options: Any) -> Side:
     def call() -> tuple:
         result = ef.glm(family, *args, **options)
         return result.coef, result.stderr, result.status
@@ -59,20 +59,27 @@ def _quietly(side: Side) -> Side:
     return call
 
 
-def _against_glmax(fits: int, rows: int, columns: int, shared: bool = True) -> Contest:
-    import glmax
-
+def poisson_samples(fits: int, rows: int, columns: int, shared: bool = True) -> tuple:
     rng = np.random.default_rng(0)
     X = _design(rng, *(() if shared else (fits,)), rows, columns)
-    X, y = jnp.asarray(X), jnp.asarray(_counts(rng, X, fits))
+    return X, _counts(rng, X, fits)
+
+
+def glmax_side(X: jax.Array, y: jax.Array) -> Side:
+    import glmax
+
     # IRLS is two to three times as fast as glmax's Newton; its default tol leaves errors of 3e-6.
     fitter = glmax.IRLSFitter(tol=1e-4)
 
     def one(X: jax.Array, y: jax.Array) -> tuple:
         return (glmax.fit(glmax.Poisson(), X, y, fitter=fitter).params.beta,)
 
-    peer = jax.jit(jax.vmap(one, (None if shared else 0, 0)))
-    return Contest(_ours(F.poisson(), X, y), partial(peer, X, y), offset=2)
+    return partial(jax.jit(jax.vmap(one, (None if X.ndim == 2 else 0, 0))), X, y)
+
+
+def _against_glmax(fits: int, rows: int, columns: int, shared: bool = True) -> Contest:
+    X, y = map(jnp.asarray, poisson_samples(fits, rows, columns, shared))
+    return Contest(our_side(F.poisson(), X, y), glmax_side(X, y), offset=2)
 
 
 def _statsmodels(name: str) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
@@ -92,7 +99,7 @@ def _against_statsmodels_loop(name: str, fits: int = 20_000, timed: int = 1000) 
     X = _design(rng, 200, 6)
     y = _counts(rng, X, fits)
     return Contest(
-        _ours(F.poisson(), X, y),
+        our_side(F.poisson(), X, y),
         lambda: (np.array([fit(X, row) for row in y[:timed]]),),
         offset=2,
         compared=slice(timed),
@@ -104,7 +111,7 @@ def _one_small_fit() -> Contest:
     rng, fit = np.random.default_rng(0), _statsmodels("Poisson")
     X = _design(rng, 100, 4)
     y = _counts(rng, X, 1)[0]
-    return Contest(_ours(F.poisson(), X, y), lambda: (fit(X, y),), offset=2)
+    return Contest(our_side(F.poisson(), X, y), lambda: (fit(X, y),), offset=2)
 
 
 def _glum(X: np.ndarray, y: np.ndarray) -> Side:
@@ -132,16 +139,16 @@ def _one_logistic(rows: int, columns: int, *peers: Callable[..., Side]) -> Conte
     y = _outcomes(rng, X, 1)[0]
     sides = [peer(X, y) for peer in peers]
     fastest = np.argmin(best_times(sides, rounds=2)) if len(sides) > 1 else 0
-    return Contest(_ours(F.bernoulli(), X, y), sides[fastest], offset=2)
+    return Contest(our_side(F.bernoulli(), X, y), sides[fastest], offset=2)
 
 
 def _against_clean_batch(family: Any, X: np.ndarray, y: np.ndarray, separated: Any) -> Contest:
     """Every tenth response is replaced by its `separated` version, so no block is spared."""
     clean = np.arange(len(y)) % 10 > 0
     X, y, mixed = map(jnp.asarray, (X, y, np.where(clean[:, None], y, separated)))
-    ours = _quietly(_ours(family, X, mixed))
+    ours = _quietly(our_side(family, X, mixed))
     np.testing.assert_array_equal(ours()[2], np.where(clean, ef.Status.CONVERGED, ef.Status.NO_MLE))
-    return Contest(ours, _ours(family, X, y), offset=2, compared=clean)
+    return Contest(ours, our_side(family, X, y), offset=2, compared=clean)
 
 
 def _separated_poisson(fits: int = 20_000) -> Contest:
@@ -191,7 +198,7 @@ def _genes(genes: int = 5000, timed: int = 1024) -> Contest:
         return (dataset.varm["LFC"].to_numpy(),)
 
     # A few genes vary less than Poisson counts do, and end with NO_MLE at that limit.
-    ours = _quietly(_ours(F.negative_binomial(), X, y, offset=offset, dispersion="cox_reid"))
+    ours = _quietly(our_side(F.negative_binomial(), X, y, offset=offset, dispersion="cox_reid"))
     return Contest(ours, peer, offset=5, rtol=1e-2, compared=slice(timed), peer_share=timed / genes)
 
 
@@ -216,7 +223,7 @@ def _flights() -> Contest:
         y, groups = table.late.to_numpy(float), table.groupby(keys).indices
         return (np.array([fit(X[rows], y[rows]) for _, rows in sorted(groups.items())]),)
 
-    ours = _ours(F.bernoulli(), "late ~ distance + hour", data=table, groups=keys)
+    ours = our_side(F.bernoulli(), "late ~ distance + hour", data=table, groups=keys)
     return Contest(ours, loop, offset=40)  # the intercepts go down to -31
 
 
