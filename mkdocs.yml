@@ -10,7 +10,7 @@ exclude_docs: |
 validation:
   anchors: warn
   omitted_files: warn
-markdown_extensions: [pycon, pymdownx.superfences, tables]
+markdown_extensions: [pymdownx.superfences, tables]
 plugins:
   - search
   - mkdocstrings:
@@ -18,6 +18,7 @@ plugins:
         python:
           options:
             docstring_options: {warn_missing_types: false, warn_unknown_params: false}
+            extensions: [docs/site_hooks.py:FenceExamples]
             heading_level: 3
             inherited_members: true
             members_order: source

@@ -1,8 +1,9 @@
-"""Brings the README and the benchmark's results into the site, and points their links there."""
+"""For the site: it borrows the README and the benchmark's results, and shows examples as code."""
 
 import re
 from pathlib import Path
 
+import griffe
 from mkdocs.config.defaults import MkDocsConfig
 from mkdocs.structure.files import File, Files
 
@@ -22,3 +23,13 @@ def on_files(files: Files, config: MkDocsConfig) -> Files:
 
 def on_page_markdown(markdown: str, **_: object) -> str:
     return re.sub(r"\]\((?:\.\./)?(?:docs|benchmarks)/", "](", markdown)
+
+
+class FenceExamples(griffe.Extension):
+    """A docstring ends with its examples, which Markdown would take for quotations."""
+
+    def on_instance(self, *, obj: griffe.Object, **_: object) -> None:
+        if obj.docstring:
+            obj.docstring.value = re.sub(
+                r"(?ms)^>>> .*", r"```pycon\n\g<0>\n```", obj.docstring.value
+            )
