@@ -185,6 +185,11 @@ class Family:
         names = self._source.fixed_names if isinstance(self._source, Recipe) else ()
         return dict(zip(names, self._fixed, strict=True))
 
+    @property
+    def factory(self) -> Callable[..., "Family"] | None:
+        """The function that made it, such as `ef.families.gamma`, if there is one."""
+        return self._source.factory if isinstance(self._source, Recipe) else None
+
     @functools.cached_property
     def definition(self) -> Definition:
         """The defining functions, for one parameter and one observation."""

@@ -85,14 +85,23 @@ def index_name(index: tuple[int, ...]) -> str:
     return repr(index[0] if len(index) == 1 else index)
 
 
+def first_few(failed: np.ndarray, name: Callable[[tuple[int, ...]], str] = index_name) -> str:
+    """The names of the first fits of a batch that failed."""
+    where = np.argwhere(failed)
+    return ", ".join(name(tuple(index.tolist())) for index in where[:5]) + ", ..." * (
+        len(where) > 5
+    )
+
+
 def warn_of_some(
     failed: np.ndarray, message: str, name: Callable[[tuple[int, ...]], str] = index_name
 ) -> None:
     """Issue `message` if any fit `failed`. In a batch, its `{which}` counts and names them."""
-    if len(where := np.argwhere(failed)):
-        first = ", ".join(name(tuple(index.tolist())) for index in where[:5] if failed.ndim)
-        which = f" for {len(where):,} of {failed.size:,} fits, first at {first}"
-        warn(message.format(which=which * bool(failed.ndim)))
+    if failed.ndim and failed.any():
+        count = f"{np.count_nonzero(failed):,} of {failed.size:,}"
+        warn(message.format(which=f" for {count} fits, first at {first_few(failed, name)}"))
+    elif failed.any():
+        warn(message.format(which=""))
 
 
 def warn_of_failures(
@@ -108,8 +117,6 @@ def warn_of_failures(
     else:
         lines = [f"{failed:,} of {status.size:,} fits did not converge."]
         for kind in map(Status, np.unique(status[status != Status.CONVERGED])):
-            where = np.argwhere(status == kind)
-            first = ", ".join(name(tuple(index.tolist())) for index in where[:5])
-            more = ", ..." if len(where) > 5 else ""
-            lines.append(f"{kind.name}: {len(where):,}, at {first}{more}. {kind.advice}")
+            count, first = np.count_nonzero(status == kind), first_few(status == kind, name)
+            lines.append(f"{kind.name}: {count:,}, at {first}. {kind.advice}")
     warn("\n".join(lines))

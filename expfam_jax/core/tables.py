@@ -42,6 +42,11 @@ def entries(named: Mapping[str, PyTree], batch: tuple[int, ...]) -> Table:
     return table
 
 
+def listing(names: Sequence[str]) -> str:
+    """The first of some names, for an error."""
+    return ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
+
+
 def with_labels(labels: Table, numbers: Table) -> Table:
     """Both side by side. A label column whose name is taken gains an underscore."""
     table: Table = {}

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from expfam_jax.core import tables
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
-from expfam_jax.core.status import Status, warn
+from expfam_jax.core.status import Status, first_few, warn
 
 _STATIC = {"static": True}
 
@@ -94,6 +94,6 @@ def conclude(
     if not mode.traced and (failed := np.asarray(usable) & np.isnan(pvalue)).any():
         if not failed.ndim:
             raise ValueError(f"The test cannot be made. {cause}")
-        first = ", ".join(labels.name(tuple(at.tolist())) for at in np.argwhere(failed)[:5])
+        first = first_few(failed, labels.name)
         warn(f"{failed.sum():,} of {failed.size:,} tests are NaN, first at {first}. {cause}")
     return mode.output(HypothesisTest(statistic, df, pvalue, title, labels))

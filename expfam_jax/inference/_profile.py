@@ -17,7 +17,6 @@ from expfam_jax.mle.result import FitResult, normal_quantile
 from expfam_jax.regression.result import GLMResult
 
 _WIDER = 1.25  # the range of a profile, against its interval
-_NAMES_SHOWN = 12
 
 
 class Profile(NamedTuple):
@@ -38,8 +37,9 @@ class Profile(NamedTuple):
 def _position(name: Any, names: list[str]) -> int:
     spelled = name.replace(" ", "") if isinstance(name, str) and name not in names else name
     if spelled not in names:
-        shown = ", ".join(map(repr, names[:_NAMES_SHOWN])) + ", ..." * (len(names) > _NAMES_SHOWN)
-        raise ValueError(f"A profile is of one number, and {name!r} is not among {shown}.")
+        raise ValueError(
+            f"A profile is of one number, and {name!r} is not among {tables.listing(names)}."
+        )
     return names.index(spelled)
 
 
@@ -59,8 +59,7 @@ def _of_fit(mode: Mode, result: FitResult, parameter: Any, level: float, points:
 
 def _coefficient(result: GLMResult, parameter: Any) -> int:
     """Its position in the flattened `coef`."""
-    classes = [f"[{label}]" for label in result.classes[1:]] if result.classes else [""]
-    names = [f"{name}{label}" for label in classes for name in result.names]
+    names = result._terms
     if not isinstance(parameter, int | np.integer):
         return _position(parameter, names)
     if not -len(names) <= parameter < len(names):

@@ -86,7 +86,7 @@ def _fit_block(
     )
 
 
-def _fit_summary(
+def fit_summary(
     mode: Mode, summary: Summary, prior: Batched | None, settings: tuple[Any, Any]
 ) -> FitResult:
     batch = summary.n.shape
@@ -119,7 +119,7 @@ def fit_sample(
     """`fit` for arguments that have been read. It neither raises for bad data nor warns."""
     if family.definition.profile:
         return fit_with_size(mode, sample, settings)
-    return _fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
+    return fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
 
 
 def _fit_stream(
@@ -133,7 +133,7 @@ def _fit_stream(
     if family.definition.profile:
         found = tally(mode, family, stream, nan_policy)
         return fit_table(found.table(mode), False, settings, found.batch, found.labels)
-    return _fit_summary(mode, summarize_stream(mode, family, stream, nan_policy), prior, settings)
+    return fit_summary(mode, summarize_stream(mode, family, stream, nan_policy), prior, settings)
 
 
 def fit(
@@ -198,7 +198,7 @@ def fit(
         elif sample:
             result = fit_sample(mode, family, sample, priors, settings)
         else:
-            result = _fit_summary(mode, adopt(mode, family, x), priors, settings)
+            result = fit_summary(mode, adopt(mode, family, x), priors, settings)
         if not mode.traced:
             status = on_host(result.status)
             if status.any():

@@ -9,6 +9,7 @@ from jaxtyping import Float
 
 from expfam_jax.core import tables
 from expfam_jax.core.status import Status
+from expfam_jax.core.tables import listing
 from expfam_jax.latent.result import EMResult
 from expfam_jax.mle.result import FitResult
 from expfam_jax.plot import _canvas, _reading
@@ -24,7 +25,7 @@ def _estimates(
     """The one entry that is meant, and its values and intervals over the flattened batch."""
     batch, ends = result.status.shape, result.confint(level)
     if isinstance(result, GLMResult):
-        names = _reading.terms(result)
+        names = result._terms
         values, low, high = (
             dict(zip(names, np.asarray(a).reshape(-1, len(names)).T, strict=True))
             for a in (result.coef, ends[..., 0], ends[..., 1])
@@ -37,7 +38,7 @@ def _estimates(
         )
     name, *others = _reading.chosen(values, parameter)
     if others:
-        raise ValueError(f"Choose one parameter of {_reading.listing([name, *others])}.")
+        raise ValueError(f"Choose one parameter of {listing([name, *others])}.")
     return name, values[name], np.stack([low[name], high[name]], 1)
 
 

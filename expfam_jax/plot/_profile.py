@@ -17,7 +17,7 @@ def _name(result: Any, parameter: Any) -> str:
         return name if name.isidentifier() else "function of η"
     if isinstance(parameter, str):
         return parameter
-    return _reading.terms(result)[parameter]
+    return result._terms[parameter]
 
 
 def _ends(low: Any, high: Any) -> list[str]:

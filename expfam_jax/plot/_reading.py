@@ -65,24 +65,14 @@ def chosen(names: Iterable[str], wanted: Any) -> list[str]:
     for one in map(str, wanted if isinstance(wanted, list | tuple) else [wanted]):
         matches = [one] if one in names else [n for n in names if n.startswith(f"{one}[")]
         if not matches:
-            raise ValueError(f"There is no parameter {one!r}. There are {listing(names)}.")
+            raise ValueError(f"There is no parameter {one!r}. There are {tables.listing(names)}.")
         found += matches
     return found
-
-
-def terms(result: GLMResult) -> list[str]:
-    """The names of the flattened coefficients."""
-    classes = [f"[{label}]" for label in result.classes[1:]] if result.classes else [""]
-    return [f"{term}{suffix}" for suffix in classes for term in result.names]
 
 
 def flat(params: Any) -> Numbers:
     """One fit's entries, in the order of their names."""
     return np.concatenate(list(tables.entries(params, ()).values()))
-
-
-def listing(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:12])) + ", ..." * (len(names) > 12)
 
 
 class Sample(NamedTuple):
@@ -109,7 +99,7 @@ class Sample(NamedTuple):
         if isinstance(column, int | np.integer) and 0 <= column < len(self.names):
             return int(column)
         if column not in self.names:
-            raise ValueError(f"x has no column {column!r}. It has {listing(self.names)}.")
+            raise ValueError(f"x has no column {column!r}. It has {tables.listing(self.names)}.")
         return self.names.index(column)
 
 

@@ -15,6 +15,7 @@ from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition, inner
 from expfam_jax.core.mode import enter
 from expfam_jax.core.results import tail_of
+from expfam_jax.core.tables import listing
 from expfam_jax.latent._exponential_sum import ExponentialSum
 from expfam_jax.latent.reading import Interval
 from expfam_jax.latent.result import EMResult
@@ -151,7 +152,7 @@ def likelihood_surface(
     if len(params) != 2 or result.df != 2:
         raise ValueError(
             f"A surface needs two free parameters, but {result._title} has {result.df}: "
-            f"{_reading.listing(list(params))}.{' Use ef.plot.profile for one.' * is_fit}"
+            f"{listing(list(params))}.{' Use ef.plot.profile for one.' * is_fit}"
         )
     fall = _fall_of_fit(result) if is_fit else _fall_of_em(result)
     levels = np.unique(levels)

@@ -82,6 +82,12 @@ class GLMResult(Result):
         """Whether `dispersion=` has overruled the family's own, which leaves no likelihood."""
         return self._problem.about.quasi
 
+    @property
+    def _terms(self) -> list[str]:
+        """The names of the flattened coefficients."""
+        classes = [f"[{label}]" for label in self.classes[1:]] if self.classes else [""]
+        return [f"{name}{label}" for label in classes for name in self.names]
+
     def _by_coefficient(self, flat: Any) -> Any:
         """An array whose first axis after the batch runs over the padded coefficients."""
         batch, k, width = (

@@ -19,7 +19,7 @@ from expfam_jax import families
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition
 from expfam_jax.core.factors import numbered, of_column
-from expfam_jax.core.family import Family, Recipe
+from expfam_jax.core.family import Family
 from expfam_jax.inference.bayes._standard import (
     gamma_quantile,
     log_dirichlet,
@@ -232,7 +232,7 @@ def _maker(family: Family) -> Callable[..., Any] | None:
     if (factors := family.definition.factors) is not None:
         parts = factors if isinstance(factors, tuple) else (factors,)
         return _of_factors if all(map(_maker, parts)) else None
-    return _LAWS.get(family._source.factory) if isinstance(family._source, Recipe) else None
+    return _LAWS.get(family.factory)
 
 
 def has_exact_law(family: Family) -> bool:

@@ -1,12 +1,11 @@
 """Saying why a posterior, or one of its numbers, is missing."""
 
-import warnings
-
 import numpy as np
 from jaxtyping import Bool, Int
 
+from expfam_jax.core import status as statuses
 from expfam_jax.core.labels import Labels
-from expfam_jax.core.status import FitWarning, Status, _frames_to_caller
+from expfam_jax.core.status import Status, first_few
 
 _OF_STATUS = {
     Status.NO_MLE: (
@@ -39,11 +38,10 @@ def warn(failures: dict[str, Bool[np.ndarray, "*batch"]], labels: Labels) -> Non
     """One `FitWarning`, with each reason and the first of the fits that it concerns."""
     lines = []
     for reason, failed in failures.items():
-        if failed.ndim and (places := np.argwhere(failed)).size:
-            first = ", ".join(labels.name(tuple(place.tolist())) for place in places[:5])
-            more = ", ..." * (len(places) > 5)
-            lines.append(f"{len(places):,} of {failed.size:,}, at {first}{more}. {reason}")
+        if failed.ndim and failed.any():
+            first = first_few(failed, labels.name)
+            lines.append(f"{failed.sum():,} of {failed.size:,}, at {first}. {reason}")
         elif failed.any():
             lines.append(reason)
     if lines:
-        warnings.warn("\n".join(lines), FitWarning, stacklevel=_frames_to_caller())
+        statuses.warn("\n".join(lines))

@@ -26,7 +26,7 @@ from expfam_jax.inference.bayes._lines import diverges, is_sound
 from expfam_jax.inference.bayes._quadrature import Quadrature
 from expfam_jax.inference.bayes._search import find_peaks
 from expfam_jax.inference.bayes._target import Knowledge, LogPrior, Target
-from expfam_jax.mle.fit import _fit_summary
+from expfam_jax.mle.fit import fit_summary
 from expfam_jax.mle.priors import pose
 from expfam_jax.mle.summary import Summary
 from expfam_jax.mle.uncertainty import Fitted
@@ -115,7 +115,7 @@ def solve(mode: Mode, method: Method, log_prior: LogPrior | None, known: Knowled
         (None, inversion.DEFAULT_MAX_ITER),
     )
     origin = None if known.origin is None else Batched.leading(known.origin, 1)
-    fit = _fit_summary(mode, summary, origin, inversion.settings(mode.dtype, *settings))._fit
+    fit = fit_summary(mode, summary, origin, inversion.settings(mode.dtype, *settings))._fit
     layout = Layout.of(fit.local, 1)
     cost = 8 * layout.size ** (1 if method == "exact" else 2)
     status, targets = map_fits(

@@ -10,7 +10,7 @@ from jax import random
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from expfam_jax import families
-from expfam_jax.core.family import Family, Recipe
+from expfam_jax.core.family import Family
 from expfam_jax.inference.conditioning import _continuous, _counts
 from expfam_jax.inference.conditioning._continuous import Gamma, Normal, Power
 from expfam_jax.inference.conditioning._labels import labels
@@ -88,8 +88,7 @@ class _ByColumn:
 
 def conditioner(family: Family, x: Any, shape: tuple[int, ...]) -> Conditioner:
     """For samples of this shape. `x` holds all the good ones, or is None under a trace."""
-    definition, source = family.definition, family._source
-    factory = source.factory if isinstance(source, Recipe) else None
+    definition, factory = family.definition, family.factory
     if factory is families.normal and family.fixed:
         return Normal("known")
     if factory in _BUILT_IN:
