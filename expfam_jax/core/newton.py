@@ -5,11 +5,13 @@ the minimum in standard deviations of one observation. So no test depends on uni
 matrices are those of `linalg`, with the batch on the last axis.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
@@ -91,6 +93,24 @@ class _State(NamedTuple):
     longest_fading: Int[Array, " fits"]
     vanishing: Int[Array, " fits"]  # moves in a row over which a small decrement faded with it
     blocked: Vector
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Rules:
+    """What stays the same throughout a search. `minimize` explains each."""
+
+    gradient_size: Vector | None
+    free: Vector
+    tolerance: Float[Array, " fits"]
+    max_iter: Int[ArrayLike, ""]
+    polish: ArrayLike
+    spent: Int[ArrayLike, " #fits"] = 0
+    suspects: Vector | None = None
+    ceiling: Float[Array, " fits"] | None = None
+    convex: bool = dataclasses.field(default=False, metadata={"static": True})
+    poles: bool = dataclasses.field(default=False, metadata={"static": True})
+    hasty: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def _along(point: Vector, step: Vector, share: ArrayLike) -> Vector:
@@ -209,6 +229,109 @@ def _probe(
     return every(entrywise(jnp.where, free, follows, solved))
 
 
+def _begin(rules: _Rules, start: Vector, active: Bool[Array, " fits"]) -> _State:
+    zero, count = jnp.zeros_like(rules.tolerance), jnp.zeros(rules.tolerance.shape, jnp.int32)
+    spent, none = count + rules.spent, entrywise(jnp.zeros_like, rules.suspects)
+    zeros, far = entrywise(jnp.zeros_like, start), zero + jnp.inf
+    blank = Expansion(zero, zeros, columns(lambda unit: unit, start), zero)
+    blank = blank._replace(gradient_size=zeros if rules.gradient_size is None else None)
+    origin = _Iterate(start, blank, zeros, far, zero)
+    counts = count, count, count, count
+    return _State(origin, active, zero + 0.5, rules.tolerance, far, spent, *counts, none)
+
+
+def _propose(state: _State) -> tuple[Float[Array, " fits"], Vector]:
+    """The share of the step to try next, and where that leads."""
+    share = jnp.minimum(state.radius / state.current.decrement, 1)
+    return share, _along(state.current.point, state.current.step, share)
+
+
+def _trial(rules: _Rules, objective: Callable[[Vector], Expansion], state: _State) -> _State:
+    old, first, (share, point) = state.current, state.n_iter == rules.spent, _propose(state)
+    new = _iterate(point, objective(point), rules.free, rules.gradient_size)
+    if rules.ceiling is not None:
+        new = new._replace(
+            decrement=jnp.where(new.at.value > rules.ceiling, jnp.inf, new.decrement)
+        )
+    accept, ratio = _judge(old, new, share, rules.free, rules.convex, rules.poles)
+    moved = accept & ~first & state.active
+    length = share * old.decrement
+    fades = moved & (ratio < 0.7) & (new.decrement < len(point) ** 0.5 + 1)
+    moved, fades = lax.optimization_barrier((moved, fades))
+    # The tolerance stays well inside the last move over which the curvature changed. On the
+    # way to infinity the decrement vanishes too, and so it never catches up.
+    bends = fades | moved & (ratio > 1.5)
+    target = jnp.where(bends, jnp.minimum(rules.tolerance, 0.02 * length), state.tolerance)
+    current = entrywise(lambda a, b: jnp.where(moved | first, a, b), new, old)
+    decrement, noise = current.decrement, current.noise
+
+    shrink = decrement / old.decrement
+    vanishes = fades & (old.decrement < 0.15) & (shrink > 0.4) & (shrink < 0.85)
+    fading = (state.fading + fades) * (fades | ~moved)
+    # A curvature that rose says what share of the way to a pole was covered: aim for 0.8.
+    growth = jnp.where(moved, 0.8 / jnp.maximum(1 - lax.rsqrt(ratio), 0.2), 0.25)
+    progress = (decrement < 0.9 * state.least_decrement) | moved & (length * decrement > 1e-4)
+    idle, n_iter = jnp.where(progress, 0, state.idle + 1), state.n_iter + state.active
+    polished = (decrement <= jnp.maximum(rules.polish * target, noise)) | ~progress
+    drowned = (noise > target) & (decrement <= 30 * noise)
+    stop = ((decrement <= target) & polished) | drowned | jnp.isinf(decrement)
+    stop |= rules.hasty & (fading >= _HASTY_STREAK)
+    blocked = None
+    if rules.suspects is not None:
+        cramped = state.active & ~first & ~jnp.isfinite(new.at.value) & (length < _CRAMPED)
+        ends = rules.suspects, old.point, point, state.blocked
+        blocked = entrywise(lambda s, a, b, was: was | s & cramped & (a != 0) & (b / a <= 0), *ends)
+        stop |= ~every(entrywise(jnp.logical_not, blocked))
+    return _State(
+        current=current,
+        active=state.active & ~stop & (idle <= _PATIENCE) & (n_iter < rules.max_iter),
+        radius=jnp.where(first, state.radius, length * growth),
+        tolerance=target,
+        least_decrement=jnp.minimum(state.least_decrement, decrement),
+        n_iter=n_iter,
+        idle=idle,
+        fading=fading,
+        longest_fading=jnp.maximum(state.longest_fading, fading),
+        vanishing=(state.vanishing + vanishes) * (vanishes | ~moved),
+        blocked=blocked,
+    )
+
+
+def _conclude(
+    rules: _Rules, probed: Callable[[Vector], Expansion] | None, state: _State
+) -> Outcome:
+    last, cut_off = state.current, state.n_iter >= rules.max_iter
+    inverted = inverse(last.at.hessian, rules.free)
+    rounding = _rounding(last.point, last.at, rules.gradient_size)
+    length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
+    # Skew would pass for rounding, so where rounding leaves room the probe is shorter.
+    length = jnp.clip(1e3 * last.noise, length / 16, length)
+    resolved = _probe(probed, last, inverted, rules.free, rounding, length) if probed else True
+    resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
+    converged = resolved & (last.decrement <= state.tolerance)
+    # The probe has vouched for the quadratic model, so its last step needs no evaluation.
+    finish = converged & (last.decrement <= rules.polish * state.tolerance)
+    return Outcome(
+        point=entrywise(lambda p, s: jnp.where(finish, p + s, p), last.point, last.step),
+        value=last.at.value - jnp.where(finish, last.decrement**2 / 2, 0),
+        gradient=last.at.gradient,
+        step=last.step,
+        hessian=last.at.hessian,
+        variance=diagonal(inverted),
+        decrement=last.decrement,
+        noise=last.noise,
+        n_iter=state.n_iter,
+        converged=converged,
+        undecided=~converged & resolved & (cut_off | (last.decrement > 1)),
+        stalled=last.decrement > jnp.maximum(state.tolerance, 1e6 * last.noise),
+        runaway=~converged
+        & (state.longest_fading >= _STREAK)
+        & (~cut_off | (state.n_iter >= _LONG_RUN)),
+        bounded=state.vanishing > _STREAK,
+        blocked=state.blocked,
+    )
+
+
 def minimize(
     objective: Callable[[Vector], Expansion],
     start: Vector,
@@ -244,67 +367,8 @@ def minimize(
     """
     objective = jax.jit(objective)  # so that the probe does not trace it again
     polish = polish if tolerance.dtype.itemsize == 8 else 0.0
-
-    def trial(state: _State) -> _State:
-        old, first = state.current, state.n_iter == spent
-        share = jnp.minimum(state.radius / old.decrement, 1)
-        point = _along(old.point, old.step, share)
-        new = _iterate(point, objective(point), free, gradient_size)
-        if ceiling is not None:
-            new = new._replace(decrement=jnp.where(new.at.value > ceiling, jnp.inf, new.decrement))
-        accept, ratio = _judge(old, new, share, free, convex, poles)
-        moved = accept & ~first & state.active
-        length = share * old.decrement
-        fades = moved & (ratio < 0.7) & (new.decrement < len(start) ** 0.5 + 1)
-        moved, fades = lax.optimization_barrier((moved, fades))
-        # The tolerance stays well inside the last move over which the curvature changed. On the
-        # way to infinity the decrement vanishes too, and so it never catches up.
-        bends = fades | moved & (ratio > 1.5)
-        target = jnp.where(bends, jnp.minimum(tolerance, 0.02 * length), state.tolerance)
-        current = entrywise(lambda a, b: jnp.where(moved | first, a, b), new, old)
-        decrement, noise = current.decrement, current.noise
-
-        shrink = decrement / old.decrement
-        vanishes = fades & (old.decrement < 0.15) & (shrink > 0.4) & (shrink < 0.85)
-        fading = (state.fading + fades) * (fades | ~moved)
-        # A curvature that rose says what share of the way to a pole was covered: aim for 0.8.
-        growth = jnp.where(moved, 0.8 / jnp.maximum(1 - lax.rsqrt(ratio), 0.2), 0.25)
-        progress = (decrement < 0.9 * state.least_decrement) | moved & (length * decrement > 1e-4)
-        idle, n_iter = jnp.where(progress, 0, state.idle + 1), state.n_iter + state.active
-        polished = (decrement <= jnp.maximum(polish * target, noise)) | ~progress
-        drowned = (noise > target) & (decrement <= 30 * noise)
-        stop = ((decrement <= target) & polished) | drowned | jnp.isinf(decrement)
-        stop |= hasty & (fading >= _HASTY_STREAK)
-        blocked = None
-        if suspects is not None:
-            cramped = state.active & ~first & ~jnp.isfinite(new.at.value) & (length < _CRAMPED)
-            ends = suspects, old.point, point, state.blocked
-            blocked = entrywise(
-                lambda s, a, b, was: was | s & cramped & (a != 0) & (b / a <= 0), *ends
-            )
-            stop |= ~every(entrywise(jnp.logical_not, blocked))
-        return _State(
-            current=current,
-            active=state.active & ~stop & (idle <= _PATIENCE) & (n_iter < max_iter),
-            radius=jnp.where(first, state.radius, length * growth),
-            tolerance=target,
-            least_decrement=jnp.minimum(state.least_decrement, decrement),
-            n_iter=n_iter,
-            idle=idle,
-            fading=fading,
-            longest_fading=jnp.maximum(state.longest_fading, fading),
-            vanishing=(state.vanishing + vanishes) * (vanishes | ~moved),
-            blocked=blocked,
-        )
-
-    zero, count = jnp.zeros_like(tolerance), jnp.zeros(tolerance.shape, jnp.int32)
-    spent, none = count + n_iter, entrywise(jnp.zeros_like, suspects)
-    zeros, far = entrywise(jnp.zeros_like, start), zero + jnp.inf
-    blank = Expansion(zero, zeros, columns(lambda unit: unit, start), zero)
-    blank = blank._replace(gradient_size=zeros if gradient_size is None else None)
-    origin = _Iterate(start, blank, zeros, far, zero)
-    counts = count, count, count, count
-    state = _State(origin, active, zero + 0.5, tolerance, far, spent, *counts, none)
+    numbers = gradient_size, free, tolerance, max_iter, polish, n_iter, suspects, ceiling
+    rules = _Rules(*numbers, convex, poles, hasty)
 
     def goes_on(state: _State) -> Bool[Array, ""]:
         if not hasty:
@@ -312,35 +376,39 @@ def minimize(
         promising = state.active & (state.fading < _STREAK - 1)
         return promising.any() | (state.active.sum() > _STRAGGLERS * len(active))
 
-    state = lax.while_loop(goes_on, trial, state)
+    state = _begin(rules, start, active)
+    state = lax.while_loop(goes_on, lambda state: _trial(rules, objective, state), state)
+    return _conclude(rules, objective if probe else None, state)
 
-    last, cut_off = state.current, state.n_iter >= max_iter
-    inverted = inverse(last.at.hessian, free)
-    rounding = _rounding(last.point, last.at, gradient_size)
-    length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
-    # Skew would pass for rounding, so where rounding leaves room the probe is shorter.
-    length = jnp.clip(1e3 * last.noise, length / 16, length)
-    resolved = _probe(objective, last, inverted, free, rounding, length) if probe else True
-    resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
-    converged = resolved & (last.decrement <= state.tolerance)
-    # The probe has vouched for the quadratic model, so its last step needs no evaluation.
-    finish = converged & (last.decrement <= polish * state.tolerance)
-    return Outcome(
-        point=entrywise(lambda p, s: jnp.where(finish, p + s, p), last.point, last.step),
-        value=last.at.value - jnp.where(finish, last.decrement**2 / 2, 0),
-        gradient=last.at.gradient,
-        step=last.step,
-        hessian=last.at.hessian,
-        variance=diagonal(inverted),
-        decrement=last.decrement,
-        noise=last.noise,
-        n_iter=state.n_iter,
-        converged=converged,
-        undecided=~converged & resolved & (cut_off | (last.decrement > 1)),
-        stalled=last.decrement > jnp.maximum(state.tolerance, 1e6 * last.noise),
-        runaway=~converged
-        & (state.longest_fading >= _STREAK)
-        & (~cut_off | (state.n_iter >= _LONG_RUN)),
-        bounded=state.vanishing > _STREAK,
-        blocked=state.blocked,
-    )
+
+@jax.jit
+def _told(rules: _Rules, state: _State, at: Expansion) -> tuple[_State, Vector, Outcome]:
+    """Given the expansion at the last proposal: the next one, and the outcome of stopping here."""
+    state = _trial(rules, lambda _: at, state)
+    return state, _propose(state)[1], _conclude(rules, None, state)
+
+
+def minimize_from_host(
+    objective: Callable[[np.ndarray], tuple[Expansion, Any]],
+    start: Float[np.ndarray, "d 1"],
+    *,
+    free: Bool[np.ndarray, "d 1"],
+    tolerance: float,
+    max_iter: int,
+    polish: float,
+) -> tuple[Outcome, Any]:
+    """`minimize` for one function that cannot be traced, and need not be convex. It has no probe.
+
+    The work is in float64. Whatever else `objective` gave at the last accepted point is returned.
+    """
+    rules: Any = _Rules(None, free, np.full(1, tolerance, float), np.int32(max_iter), float(polish))
+    with jax.enable_x64(True):
+        state = jax.device_get(jax.jit(_begin)(rules, start, np.ones(1, bool)))
+    point, kept = start, None
+    while state.active.all():
+        at, extra = objective(point)
+        with jax.enable_x64(True):
+            state, point, outcome = jax.device_get(_told(rules, state, at))
+        if np.array_equal(state.current.at.gradient, at.gradient, equal_nan=True):
+            kept = extra
+    return outcome, kept

@@ -68,6 +68,7 @@ def residuals(
     from scipy import special
 
     result = _reading.one_fit(result, GLMResult)
+    result._require_rows("A plot of residuals")
     one_of("kind", kind, get_args(Kind), " (residual= chooses the residual)")
     if result.classes:
         raise TypeError("A multinomial has no single fitted mean to draw its residuals against.")

@@ -4,7 +4,7 @@ import functools
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import MeanForm
@@ -36,7 +36,16 @@ def _outside(family: Family, with_trials: bool) -> str:
     return text
 
 
-def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool) -> str:
+def no_bad_row(mode: Mode, rows: int, any_kept: bool) -> str:
+    if any_kept:
+        return f"The sum of the weights overflows {mode.dtype}. Rescale them."
+    return "There are no rows to fit" + (": all are missing or have no weight." if rows else ".")
+
+
+def examine(
+    mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool
+) -> tuple[Int[np.ndarray, " bad"], str]:
+    """The bad rows, and what is wrong with the first; or, if there are none, with the whole."""
     data, rows = jax.tree.map(lambda a: np.asarray(a, mode.dtype), inputs.data), inputs.rows
     numbers = {f"column {name!r} of X": data.x[:, j] for j, name in enumerate(inputs.names)}
     factors = {role: getattr(data, role) for role in ("weights", "var_weights", "trials")}
@@ -63,11 +72,12 @@ def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool)
     causes.append(("y", _outside(family, data.trials is not None), ~possible))
     bad = np.flatnonzero(kept & np.any([flags for *_, flags in causes], axis=0))
     if not len(bad):
-        if kept.any():
-            return f"The sum of the weights overflows {mode.dtype}. Rescale them."
-        return "There are no rows to fit" + (
-            ": all are missing or have no weight." if rows else "."
-        )
+        return bad, no_bad_row(mode, rows, kept.any())
     role, cause = next((role, cause) for role, cause, flags in causes if flags[bad[0]])
     value = np.squeeze(numbers[role][bad[0]])
-    return f"In row {bad[0]}, {role} is {value}, {cause}.{also_bad(bad)}"
+    return bad, f"{role} is {value}, {cause}."
+
+
+def explain(mode: Mode, plan: Plan, family: Family, inputs: Inputs, whole: bool) -> str:
+    bad, cause = examine(mode, plan, family, inputs, whole)
+    return f"In row {bad[0]}, {cause}{also_bad(bad)}" if len(bad) else cause

@@ -37,7 +37,7 @@ class _Path(NamedTuple):
     doubt: PerFit  # how far the limit moved in the last round, in standard deviations of one row
 
 
-def _pulling(fit: Fit) -> Bool[Array, "1 n"]:
+def pulls(fit: Fit) -> Bool[Array, "1 n"]:
     (low, high), t = fit.model.bounds, fit.rows.t
     return ((t <= low) | (t >= high)) & (fit.model.sides(t, fit.centre) == 0) & fit.rows.kept
 
@@ -50,7 +50,7 @@ def eased(fit: Fit, tau: Any = _FIRST) -> Fit:
     """With the pulling rows moved inward. A start from the rows as they are can lie on the wall."""
     if not fit.model.walled:
         return fit
-    t = fit.rows.t + tau * each(_pulling, fit) * (fit.centre.mean - fit.rows.t)
+    t = fit.rows.t + tau * each(pulls, fit) * (fit.centre.mean - fit.rows.t)
     return fit._replace(rows=fit.rows.replace(t=t))
 
 
@@ -61,7 +61,7 @@ def follow(
     if not fit.model.walled:
         run = search(fit, start, active, tolerance)
         return run, jnp.zeros_like(active), run.point
-    pulling = each(_pulling, fit)
+    pulling = each(pulls, fit)
     ratio, last = (0.1, 1e-8) if start.dtype.itemsize == 8 else (0.25, 1e-4)
 
     def advance(path: _Path) -> _Path:

@@ -73,8 +73,8 @@ def _dispersion(method: Method, block: Block, y: Array, s: Solution) -> Float[Ar
     return jnp.where(half > 0, jnp.where(solved, phi, jnp.nan), half) + 0 * left
 
 
-def _sandwich(cov: Covariance, block: Block, cluster: Array | None, s: Solution) -> Array:
-    """The root of the covariance. Sums are in coordinates that make the bread the identity."""
+def _meat(cov: Covariance, block: Block, cluster: Array | None, s: Solution) -> Array:
+    """The middle of a sandwich, in coordinates that make the bread the identity."""
     fit, frequency = block.fit.without_spent_rows(), block.frequency
     state, white = fit.state(fit.rows, s.point), scoring.whiten(fit.rows, s.spread)
     white = jnp.where(fit.rows.kept[:, None], white, 0)
@@ -95,13 +95,21 @@ def _sandwich(cov: Covariance, block: Block, cluster: Array | None, s: Solution)
         meat = jnp.where(clusters > 1, sums.T @ sums, jnp.nan)
         meat *= 1 if cov == "hc0" else clusters / (clusters - 1)
         meat *= (s.n - 1) / (s.n - s.df) if cov == "hc1" else 1
-    return s.spread @ (meat @ triangular.reduce(meat, s.free).root)
+    return meat
 
 
-def _conclude(options: Options, block: Block, data: Data, tol: Array, s: Solution) -> Solution:
-    root, status, dispersion = s.spread, s.status, s.dispersion
-    if options.dispersion:
-        dispersion = _dispersion(options.dispersion, block, data.y, s)
+def estimates(options: Options, block: Block, data: Data, s: Solution) -> tuple[Any, Any]:
+    """The dispersion and the meat, or None. Pearson's, and one with no clusters, add over rows."""
+    dispersion = options.dispersion and _dispersion(options.dispersion, block, data.y, s)
+    sandwich = options.cov != "model" or data.cluster is not None
+    return dispersion, _meat(options.cov, block, data.cluster, s) if sandwich else None
+
+
+def with_estimates(dispersion: Any, meat: Any, tol: Array, s: Solution) -> Solution:
+    root, status = s.spread, s.status
+    if dispersion is None:
+        dispersion = s.dispersion
+    else:
         root *= jnp.sqrt(dispersion)
         # An exact fit has errors of 0, which no rounding is below. It is not imprecise for that.
         allowed = 1e4 if root.dtype.itemsize == 8 else 2
@@ -109,8 +117,8 @@ def _conclude(options: Options, block: Block, data: Data, tol: Array, s: Solutio
         rough = (s.error > 2 * tol * jnp.sqrt(dispersion)) & ~exact
         rough |= jnp.isnan(dispersion) & (s.n > s.df)  # rounding has put a mean out of range
         status = jnp.where(rough & (status < Status.IMPRECISE), Status.IMPRECISE, status)
-    if options.cov != "model" or data.cluster is not None:
-        root = _sandwich(options.cov, block, data.cluster, s)
+    if meat is not None:
+        root = s.spread @ (meat @ triangular.reduce(meat, s.free).root)
     return s._replace(
         status=status.astype(jnp.int32),
         stderr=jnp.where(jnp.isnan(s.stderr), jnp.nan, row_lengths(root)),
@@ -125,7 +133,8 @@ def _for_block(
     plan: Plan, options: Options, data: Data, present: Any, given: Given, solution: Solution
 ) -> Solution:
     block = prepare(plan, data, present, given)
-    return silence(each(functools.partial(_conclude, options), block, data, given.tol, solution))
+    found = each(functools.partial(estimates, options), block, data, solution)
+    return silence(each(with_estimates, *found, given.tol, solution))
 
 
 def conclude(

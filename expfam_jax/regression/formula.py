@@ -52,6 +52,27 @@ class Coding:
         return _matrix(self.terms, values, len(rows))[0], _total(self.offsets, values)
 
 
+class Sides(NamedTuple):
+    """The variables of a whole formula."""
+
+    responses: tuple[Variable, ...]
+    offsets: tuple[Variable, ...]
+    terms: _Terms
+    bound: bool  # the left side is cbind(...)
+
+    @property
+    def predictors(self) -> list[Variable]:
+        return _variables(self.offsets, *self.terms)
+
+    @property
+    def variables(self) -> list[Variable]:
+        return _variables(self.responses, self.predictors)
+
+    def table(self, data: Any, used: Rows) -> dict[Any, Any]:
+        """The `used` rows of the columns that they need."""
+        return _table(_frame(data), self.variables, used)
+
+
 class Coded(NamedTuple):
     X: Float[np.ndarray, "rows p"]
     y: Float[np.ndarray, "rows *responses"]
@@ -190,23 +211,15 @@ def _finite_rows(table: Mapping[Any, Any], variables: Iterable[Variable], rows: 
     )
 
 
-def read_formula(formula: str, data: Any, *, used: Rows | None = None) -> Coded:
-    """The arrays of a regression. A missing value gives NaN in the columns that depend on it.
-
-    Levels and the state of transforms come from the rows that are `used` and have no gap.
-    The rows that are not `used` are never read, and come out as NaN.
-    """
-    frame = _frame(data)
-    used = np.ones(len(frame), bool) if used is None else np.asarray(used, bool)
-    if used.shape != (len(frame),):
-        raise ValueError(f"data has {len(frame)} rows, but the weights have shape {used.shape}.")
-    names = _Names(frame)
+def read_sides(formula: str, data: Any) -> Sides:
+    """The formula's variables, which have learned nothing yet."""
+    names = _Names(_frame(data))
     left, right = _parse(formula, names)
     bound = len(left) == 1 and left[0].startswith("cbind(")
     if bound:
         call: Any = ast.parse(left[0], mode="eval").body
         left = [ast.unparse(argument) for argument in call.args]
-    responses = [names.variable(code) for code in left]
+    responses = tuple(names.variable(code) for code in left)
     terms, offsets = [], []
     for term in right:
         codes = [factor.expr for factor in term.factors]
@@ -216,22 +229,23 @@ def read_formula(formula: str, data: Any, *, used: Rows | None = None) -> Coded:
             offsets.append(names.variable(codes[0]))
         else:
             raise ValueError("An offset(...) cannot be part of an interaction.")
+    return Sides(responses, tuple(offsets), tuple(map(tuple, terms)), bound)
 
-    variables = _variables(responses, offsets, *terms)
-    table = _table(frame, variables, used)
-    groups = [responses] if bound else [[v] for v in responses]
-    complete, *answered = (
-        _finite_rows(table, part, used.sum()) for part in (_variables(offsets, *terms), *groups)
-    )
+
+def learn(
+    sides: Sides, table: Mapping[Any, Any], rows: int
+) -> tuple[Sides, dict[Variable, Values], Rows] | None:
+    """The variables as the complete rows define them, their values, and those rows, if any."""
+    responses = sides.responses
+    groups = [responses] if sides.bound else [(v,) for v in responses]
+    complete, *answered = (_finite_rows(table, part, rows) for part in (sides.predictors, *groups))
     complete &= np.any(answered, axis=0)  # each response is a fit of its own
+    if not complete.any():
+        return None
     for _ in range(2):  # a transform such as log may spoil more rows
-        if not complete.any():
-            raise ValueError(
-                f"No row to be fitted has a value in each of the columns {list(table)}."
-            )
         learned: dict[Variable | str, Variable] = {}
         values = {}
-        for variable in variables:
+        for variable in sides.variables:
             own = (
                 complete & _finite_rows(table, [variable], len(complete))
                 if variable in responses
@@ -239,22 +253,50 @@ def read_formula(formula: str, data: Any, *, used: Rows | None = None) -> Coded:
             )
             learned[variable], found = variable.learn(table, own if own.any() else complete)
             values[learned[variable]] = found
-        derived = [values[learned[v]] for v in _variables(offsets, *terms) if not v.is_column]
+        derived = [values[learned[v]] for v in sides.predictors if not v.is_column]
         spoiled = complete & np.any([np.isnan(a).any(0) for a in derived], axis=0)
         if not spoiled.any() or (spoiled == complete).all():
             break
         complete = complete & ~spoiled
-    responses, offsets = [learned[v] for v in responses], [learned[v] for v in offsets]
+    left, offsets = (tuple(learned[v] for v in part) for part in (responses, sides.offsets))
+    terms = tuple(tuple(learned.get(v, v) for v in term) for term in sides.terms)
+    return Sides(left, offsets, terms, sides.bound), values, complete & ~spoiled
+
+
+def no_complete_row(table: Iterable[Any]) -> ValueError:
+    return ValueError(f"No row to be fitted has a value in each of the columns {list(table)}.")
+
+
+def read_formula(
+    formula: str, data: Any, *, used: Rows | None = None, known: Sides | None = None
+) -> Coded:
+    """The arrays of a regression. A missing value gives NaN in the columns that depend on it.
+
+    Unless they are `known`, levels and the state of transforms come from the rows that are `used`
+    and have no gap. The rows that are not `used` are never read, and come out as NaN.
+    """
+    frame = _frame(data)
+    used = np.ones(len(frame), bool) if used is None else np.asarray(used, bool)
+    if used.shape != (len(frame),):
+        raise ValueError(f"data has {len(frame)} rows, but the weights have shape {used.shape}.")
+    sides, rows = known or read_sides(formula, frame), int(used.sum())
+    table = sides.table(frame, used)
+    if known:
+        values = {v: v.read(table, np.ones(rows, bool), strict=False) for v in sides.variables}
+    elif found := learn(sides, table, rows):
+        sides, values, _ = found
+    else:
+        raise no_complete_row(table)
+    responses, offsets = sides.responses, sides.offsets
     for v in responses + offsets:
         if len(v.fields) > 1 or (v.levels is not None and (v in offsets or len(responses) > 1)):
             raise ValueError(f"{v.label} must be one column of numbers.")
 
     trials = None
-    if bound and len(responses) == 2:
+    if sides.bound and len(responses) == 2:
         responses, trials = responses[:1], _total(responses, values)
     y = np.stack([values[v][0] for v in responses], axis=1)
-    final = tuple(tuple(learned.get(v, v) for v in term) for term in terms)
-    X, columns = _matrix(final, values, len(complete))
+    X, columns = _matrix(sides.terms, values, rows)
     return Coded(
         X=_spread(X, used),
         y=_spread(y if len(responses) > 1 else y[:, 0], used),
@@ -262,6 +304,6 @@ def read_formula(formula: str, data: Any, *, used: Rows | None = None) -> Coded:
         offset=_spread(_total(offsets, values), used),
         responses=tuple(v.label for v in responses),
         levels=responses[0].levels,
-        coding=Coding(formula, columns, final, tuple(offsets)),
+        coding=Coding(formula, columns, sides.terms, offsets),
         gaps={name: _spread(c.isna().to_numpy(), used) == 1 for name, c in table.items()},
     )

@@ -1,6 +1,5 @@
 """`glm`: generalised linear models for a batch of responses or designs."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from expfam_jax.core import intake, inversion
 from expfam_jax.core.arrangement import Arrangement
-from expfam_jax.core.broadcasting import Batched, reshape_batch
+from expfam_jax.core.broadcasting import Batched
 from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.form import Categories
 from expfam_jax.core.mode import Mode, enter
@@ -17,11 +16,14 @@ from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.tiles import Runs
 from expfam_jax.mle.sample import NanPolicy, omits, read_groups
-from expfam_jax.regression import arguments, bad_data, errors, reading, stages
-from expfam_jax.regression.block import Given, Method
+from expfam_jax.regression import arguments, bad_data, reading
+from expfam_jax.regression.block import Given, Method, model_of
 from expfam_jax.regression.errors import Covariance
 from expfam_jax.regression.problem import Description, Problem
-from expfam_jax.regression.result import GLMResult
+from expfam_jax.regression.result import GLMResult, solve
+from expfam_jax.regression.streaming import source
+from expfam_jax.regression.streaming.fit import fit_stream
+from expfam_jax.regression.streaming.passes import Passes, row_shapes
 
 
 def _positive(mode: Mode, value: Any, role: str, *, or_zero: bool = False) -> Any:
@@ -49,29 +51,6 @@ def _ridge(mode: Mode, l2: Any, names: tuple[str, ...]) -> Any:
     return mode.xp.broadcast_to(l2, (*l2.shape[:-1], len(names)))
 
 
-def solve(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> GLMResult:
-    """`glm` for arguments that have been laid out. It neither raises for bad data nor warns."""
-    (table, given), (plan, options, *_) = problem.table(mode, batch), problem.about
-    solution, limit = stages.solve(plan, table, given)
-    table = table._replace(rows=table.rows._replace(limit=limit))
-    if plan.size:
-        given = given._replace(family=jax.tree.map(lambda _: solution.fixed_size, given.family))
-        problem = dataclasses.replace(
-            problem, given=problem.given._replace(family=reshape_batch(given.family, 1, batch))
-        )
-    if options != (None, "model") or table.rows.cluster is not None:
-        shared = (
-            stages.shares_design(table) and options.cov == "model" and table.rows.cluster is None
-        )
-        pools = table.rows.cluster is None
-        kernel = stages.kernel(errors.conclude, (plan, options), table, given, shared, pools)
-        solution, _ = table.map(kernel, (given, solution))
-    data = problem.data._replace(
-        limit=reshape_batch(limit, 1, problem.about.arrangement.lanes(batch))
-    )
-    return GLMResult(reshape_batch(solution, 1, batch), dataclasses.replace(problem, data=data))
-
-
 def glm(
     family: Family,
     X: Any,
@@ -92,13 +71,15 @@ def glm(
     data: Any = None,
     tol: float | None = None,
     max_iter: int = inversion.DEFAULT_MAX_ITER,
+    progress: bool = True,
 ) -> GLMResult:
     """Regress each response of a batch on its design, with R's conventions.
 
     Args:
         family: one whose statistic is a number; `normal()`, `gamma()`, `inverse_gaussian()` or
             `negative_binomial()`; or, for the multinomial logit, `categorical` or `multinomial`.
-        X: a design shaped `(n, p)` or `(*batch, n, p)`, which gets no intercept; or a formula.
+        X: a design shaped `(n, p)` or `(*batch, n, p)`, which gets no intercept; a formula;
+            or `Chunks` of pairs `(X, y)`. A large `np.memmap` is streamed too.
         y: the responses, shaped `(*batch, n)`. Each column of a data frame is a fit.
         link: "identity", "log", "logit", "probit", "cloglog", "inverse", "inverse_squared",
             "sqrt", or a monotone JAX function from the predictor to the mean.
@@ -115,9 +96,11 @@ def glm(
         l2: adds ½ Σ l2ⱼ βⱼ² to the negative log-likelihood. A single number covers every column,
             the intercept too.
         firth: adds −½ log det of the information, which keeps separated estimates finite.
-        data: a data frame, for a formula. Any per-row argument may then be a column's name.
+        data: a data frame or `Chunks` of them, for a formula. Any per-row argument may then be a
+            column's name.
         tol: the most rounding error to accept, in standard errors, before a fit is `IMPRECISE`.
         max_iter: the most trial points for one search.
+        progress: whether a long stream shows a bar, on a terminal or in a notebook.
 
     Bad data raises `ValueError` in an unbatched call. Any other failure sets that fit's status,
     and the call issues one `FitWarning`.
@@ -130,13 +113,23 @@ def glm(
     require_family(family, profile=True)
     title, omit = repr(family), omits(nan_policy)
     rows = {"offset": offset, "weights": weights, "var_weights": var_weights, "trials": trials}
-    with enter(family, X, y, rows, groups, cluster, l2, dispersion) as mode:
+    labels = {"cluster": cluster, "groups": groups}
+    others = labels | {"dispersion": dispersion, "l2": l2, "firth": firth}
+    stream = source.stream_for(family, X, y, data, rows, others, progress)
+    with (
+        enter(family, X, y, rows, others)
+        if stream is None
+        else stream.enter(family, rows, others) as mode
+    ):
         settings = inversion.settings(mode.dtype, tol, max_iter)
         family, plan, options = arguments.choose(
             family, link, dispersion, cov, cluster is not None, firth, omit
         )
-        labels = {"cluster": cluster, "groups": groups}
-        inputs = reading.read_inputs(mode, family, X, y, data, rows | labels, omit)
+        if stream is None:
+            inputs = reading.read_inputs(mode, family, X, y, data, rows | labels, omit)
+        else:
+            read = source.reader(mode, stream, family, X, omit)
+            inputs = read(stream.first())
         arguments.require_one_statistic(family, inputs.event)
         plan, runs = plan._replace(event=inputs.event), Runs(np.array([inputs.rows]))
         if groups is not None:
@@ -156,7 +149,12 @@ def glm(
         }
         batch = reading.batch_of(inputs, per_fit)
         arrangement = Arrangement(runs, inputs.rows, inputs.labels)
-        laid_out = reading.lay_out(mode, family, inputs, arrangement, batch)
+        if stream is None:
+            laid_out = reading.lay_out(mode, family, inputs, arrangement, batch)
+        elif batch:
+            raise ValueError(source.ONE_FIT)
+        else:
+            laid_out = row_shapes(inputs, model_of(family, plan).predictors)
 
         # A quasi-likelihood or a sandwich asks only that the mean be right.
         quasi = dispersion is not None and not plan.size or cov != "model" or cluster is not None
@@ -180,7 +178,11 @@ def glm(
             offset if isinstance(offset, str) else offset is not None,
             dispersion is not None and not plan.size and getattr(form, "dispersion", 1) is not None,
         )
-        result = solve(mode, Problem(laid_out, given, about), batch)
+        if stream is None:
+            result = solve(mode, Problem(laid_out, given, about), batch)
+        else:
+            passes = Passes(mode, stream, read, inputs.names, laid_out, plan, given)
+            result = fit_stream(passes, about)
         if not mode.traced:
             status = on_host(result.status)
             if status.ndim == 0 and status == Status.BAD_DATA:

@@ -27,7 +27,7 @@ def _unique_rows(rows: _Vectors) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.unique(keys, return_index=True, return_inverse=True)
 
 
-def _distinct(vectors: _Vectors) -> tuple[_Vectors, Int[np.ndarray, " m"]]:
+def distinct(vectors: _Vectors) -> tuple[_Vectors, Int[np.ndarray, " m"]]:
     """A unit vector for each direction, and which each is. Entries under 1 are rounding."""
     vectors = np.where(np.abs(vectors) > 1, vectors, 0)
     units = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1)
@@ -35,9 +35,9 @@ def _distinct(vectors: _Vectors) -> tuple[_Vectors, Int[np.ndarray, " m"]]:
     return units[first], which
 
 
-def _signs(escaped: _Vectors, functions: _Vectors) -> Int[np.ndarray, " m"]:
+def signs_along(escaped: _Vectors, functions: _Vectors) -> Int[np.ndarray, " m"]:
     """Most point along an escaped row, or nowhere, and need no linear program."""
-    units, which = _distinct(np.concatenate([escaped, -escaped, functions]))
+    units, which = distinct(np.concatenate([escaped, -escaped, functions]))
     along, against, which = np.split(which, [len(escaped), 2 * len(escaped)])
     signs = np.zeros(len(units), np.int8)
     signs[along], signs[against] = 1, -1
@@ -67,7 +67,7 @@ def _of_one(
     span, logits, (row, loser) = span[unlike], x @ span[unlike], np.nonzero(lost[:, unlike])
     escaped = logits[alike[lost.argmin(1)][row], row] - logits[loser, row]
     logits, pairs = new @ span, list(itertools.combinations(range(len(span)), 2))
-    signs = [_signs(escaped, logits[second] - logits[first]) for first, second in pairs]
+    signs = [signs_along(escaped, logits[second] - logits[first]) for first, second in pairs]
     # A class is lost if any other leaves it behind, and the rest must keep their distances.
     behind, unsure = np.zeros((len(span), len(new)), bool), np.zeros(len(new), bool)
     for (first, second), sign in zip(pairs, signs, strict=True):

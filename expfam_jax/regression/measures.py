@@ -31,7 +31,7 @@ def has_dispersion(given: Given) -> bool:
     return isinstance(form, MeanForm) and form.dispersion is None
 
 
-def _measures(options: Options, block: Block, data: Data, given: Given, s: Solution) -> Measures:
+def of_fit(options: Options, block: Block, data: Data, given: Given, s: Solution) -> Measures:
     half, form = errors.half_deviance(block, s.point), given.family.definition.regression
     own = getattr(form, "dispersion", 1)
     if own is None:  # R takes the likelihood at deviance / n, whatever the errors use
@@ -57,7 +57,7 @@ def _without_columns(
     return 2 * errors.half_deviance(block, 0 * s.point), ((low == high) & (low != 0)).any()
 
 
-def _by_row(kind: str, block: Block, data: Data, given: Given, s: Solution) -> Float[Array, "n _"]:
+def of_rows(kind: str, block: Block, data: Data, given: Given, s: Solution) -> Float[Array, "n _"]:
     fit, model = block.fit, block.fit.model
     state, t = fit.state(fit.rows, s.point), fit.rows.t
     mean, root = model.mean(state), 1 if block.precision is None else jnp.sqrt(block.precision)
@@ -87,7 +87,7 @@ def _smoothly(function: Any, plan: Plan, data: Data, present: Any, per_fit: Any)
 
 
 def totals(plan: Plan, options: Options, *block: Any) -> tuple[Measures, None]:
-    return _smoothly(functools.partial(_measures, options), plan, *block), None
+    return _smoothly(functools.partial(of_fit, options), plan, *block), None
 
 
 def without_columns(plan: Plan, *block: Any) -> tuple[tuple[Array, Array], None]:
@@ -110,4 +110,4 @@ def draw(plan: Plan, data: Data, present: Any, per_fit: Any) -> tuple[Array, Arr
 
 def by_row(plan: Plan, kind: str, *block: Any) -> tuple[Array, Array]:
     """A residual of this kind for each row, or else its mean or its information."""
-    return block[2][1].status, _smoothly(functools.partial(_by_row, kind), plan, *block)
+    return block[2][1].status, _smoothly(functools.partial(of_rows, kind), plan, *block)

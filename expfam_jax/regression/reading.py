@@ -16,7 +16,7 @@ from expfam_jax.core.labels import Axis, Labels, factorize, label_columns
 from expfam_jax.core.mode import FLOAT64, Mode
 from expfam_jax.mle.sample import per_row
 from expfam_jax.regression.block import Data
-from expfam_jax.regression.formula import Coding, read_formula
+from expfam_jax.regression.formula import Coding, Sides, read_formula
 
 _PADDED_COLUMNS = 8  # a tiny job has a multiple of this many, so that a new column seldom compiles
 
@@ -70,7 +70,7 @@ def offsets(mode: Mode, offset: Any, rows: int, k: int, columns: Axis | None) ->
     return offset
 
 
-def _fitted_rows(given: dict[str, Any], rows: int, omit: bool) -> np.ndarray:
+def fitted_rows(given: dict[str, Any], rows: int, omit: bool) -> np.ndarray:
     """The rows that the arguments beside a formula leave in some fit."""
     used = np.ones(rows, bool)
     for role, value in given.items():
@@ -85,11 +85,11 @@ def _fitted_rows(given: dict[str, Any], rows: int, omit: bool) -> np.ndarray:
 
 
 def _from_formula(
-    family: Family, formula: str, data: Any, given: dict[str, Any], omit: bool
+    family: Family, formula: str, data: Any, given: dict[str, Any], omit: bool, sides: Sides | None
 ) -> tuple[Any, ...]:
     frame = intake.as_table(data)
-    used = _fitted_rows(given, len(frame), omit) if intake.is_frame(frame) else None
-    coded = read_formula(formula, data, used=used)
+    used = fitted_rows(given, len(frame), omit) if intake.is_frame(frame) else None
+    coded = read_formula(formula, data, used=used, known=sides)
     form = family.definition.regression
     if coded.levels is not None:
         classes = form.k if isinstance(form, Categories) else 2 if getattr(form, "trials", 0) else 0
@@ -127,15 +127,22 @@ def _label_codes(labels: Any, rows: int, role: str) -> np.ndarray:
 
 
 def read_inputs(
-    mode: Mode, family: Family, X: Any, y: Any, data: Any, given: dict[str, Any], omit: bool
+    mode: Mode,
+    family: Family,
+    X: Any,
+    y: Any,
+    data: Any,
+    given: dict[str, Any],
+    omit: bool,
+    sides: Sides | None = None,
 ) -> Inputs:
-    """`given` holds the other per-row arguments by name."""
+    """`given` holds the other per-row arguments by name. A formula may come with its `sides`."""
     given = {role: intake.column(data, value) for role, value in given.items()}
     coded, columns, by_name, levels = None, None, None, None
     if isinstance(X, str):
         if y is not None:
             raise TypeError("A formula names its own response, so pass the frame as data=.")
-        coded, y, given["trials"], columns = _from_formula(family, X, data, given, omit)
+        coded, y, given["trials"], columns = _from_formula(family, X, data, given, omit, sides)
         source, X, names = intake.as_table(data), coded.X, coded.coding.names
         levels = coded.responses if coded.y.ndim > 1 and family.event_ndim else coded.levels
     else:
@@ -213,41 +220,41 @@ def _is_surely_finite(mode: Mode, x: Any) -> bool:
     return bool(np.isfinite(np.einsum("i->", x.ravel()) if mode.on_host else x.sum()))
 
 
-def lay_out(
-    mode: Mode, family: Family, inputs: Inputs, arrangement: Arrangement, batch: tuple[int, ...]
-) -> Data:
-    """The rows as the kernels take them, with finite x."""
-    xp, runs, lanes, cluster = (
-        mode.xp,
-        arrangement.runs,
-        arrangement.lanes(batch),
-        inputs.data.cluster,
-    )
-    floats = inputs._replace(data=inputs.data._replace(cluster=None))
-    data, marks = arrangement.keep(mode, floats.batched, batch), []
+def _marked(mode: Mode, data: Data, mark: Any) -> Data:
+    offset = mode.floats(mark)[..., None] + (0 if data.offset is None else data.offset)
+    return data._replace(offset=offset)
+
+
+def cleaned(mode: Mode, family: Family, data: Data) -> Data:
+    """With finite x. As in R, the weights of a share become its trials."""
+    xp, form = mode.xp, family.definition.regression
     with np.errstate(all="ignore"):
-        if not _is_surely_finite(mode, data.x):
+        if not (mode.on_host and np.isfinite(np.einsum("i->", data.x.ravel()))):
             finite, missing = xp.isfinite(data.x), xp.isnan(data.x).any(-1)
-            marks.append(xp.where(missing, np.nan, xp.where(finite.all(-1), 0, np.inf)))
-            data = data._replace(x=xp.where(finite, data.x, 0))
-        if cluster is not None:
-            cluster = cluster if runs.order is None else cluster[runs.order]
-            marks.append(np.where(cluster < 0, np.nan, 0)[None])
-            data = data._replace(cluster=xp.asarray(_local_clusters(cluster + 1, runs.sizes)[None]))
-        for mark in map(mode.floats, marks):
-            data = data._replace(
-                offset=mark[..., None] + (0 if data.offset is None else data.offset)
-            )
-        form = family.definition.regression
+            mark = xp.where(missing, np.nan, xp.where(finite.all(-1), 0, np.inf))
+            data = _marked(mode, data._replace(x=xp.where(finite, data.x, 0)), mark)
         if (
             isinstance(getattr(form, "trials", None), int)
             and data.trials is None
             and data.var_weights is not None
         ):
-            # As in R, the weights of a share are its trials.
             data = data._replace(
                 y=data.y * data.var_weights, trials=data.var_weights, var_weights=None
             )
+    return data
+
+
+def lay_out(
+    mode: Mode, family: Family, inputs: Inputs, arrangement: Arrangement, batch: tuple[int, ...]
+) -> Data:
+    """The rows as the kernels take them."""
+    runs, lanes, cluster = arrangement.runs, arrangement.lanes(batch), inputs.data.cluster
+    floats = inputs._replace(data=inputs.data._replace(cluster=None))
+    data = cleaned(mode, family, arrangement.keep(mode, floats.batched, batch))
+    if cluster is not None:
+        cluster = cluster if runs.order is None else cluster[runs.order]
+        codes = mode.xp.asarray(_local_clusters(cluster + 1, runs.sizes)[None])
+        data = _marked(mode, data._replace(cluster=codes), np.where(cluster < 0, np.nan, 0)[None])
     return unflatten(_padded(mode, data, math.prod(lanes)), lanes)
 
 

@@ -15,7 +15,7 @@ from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.results import Result, tail_of
 from expfam_jax.core.status import Status
-from expfam_jax.regression import measures, prediction, profile, report, stages, student
+from expfam_jax.regression import errors, measures, prediction, profile, report, stages, student
 from expfam_jax.regression.arguments import one_of
 from expfam_jax.regression.errors import Options
 from expfam_jax.regression.measures import Measures, Residual
@@ -166,16 +166,16 @@ class GLMResult(Result):
 
     @property
     def deviance(self) -> _PerFit:
-        return self._on_first_use(GLMResult._measures).deviance
+        return self._on_first_use(type(self)._measures).deviance
 
     @property
     def pearson_chi2(self) -> _PerFit:
-        return self._on_first_use(GLMResult._measures).pearson_chi2
+        return self._on_first_use(type(self)._measures).pearson_chi2
 
     @property
     def log_likelihood(self) -> _PerFit:
         """Without any penalty; NaN for a quasi-likelihood."""
-        return self._on_first_use(GLMResult._measures).log_likelihood
+        return self._on_first_use(type(self)._measures).log_likelihood
 
     def _null_deviance(self, mode: Mode) -> _PerFit:
         batch, about = self.status.shape, self._problem.about
@@ -198,7 +198,7 @@ class GLMResult(Result):
     @property
     def null_deviance(self) -> _PerFit:
         """That of the offset and, if the design has a constant column, an intercept."""
-        return self._on_first_use(GLMResult._null_deviance)
+        return self._on_first_use(type(self)._null_deviance)
 
     @property
     def _degrees(self) -> Any:
@@ -243,7 +243,11 @@ class GLMResult(Result):
             ends = self._profiles(mode).intervals(np.ravel(quantile))
             return mode.output(mode.xp.asarray(self._by_coefficient(reshape_batch(ends, 1, batch))))
 
+    def _require_rows(self, purpose: str) -> None:
+        """A streamed result, which keeps none, raises here."""
+
     def _profiles(self, mode: Mode) -> profile.Profiles:
+        self._require_rows("A profile")
         batch, about = self.status.shape, self._problem.about
         if mode.traced:
             raise TypeError("Profile intervals cannot be computed inside jit, vmap or grad.")
@@ -252,10 +256,13 @@ class GLMResult(Result):
         table, given = self._problem.table(mode, batch)
         return profile.Profiles(about.plan, table, given, flatten(mode, self._solution, batch))
 
+    def _rows_of_kind(self, mode: Mode, kind: str) -> Any:
+        found = self._map(mode, measures.by_row, kind)[1]
+        return self._problem.about.arrangement.in_users_order(found, self.status.shape)
+
     def _by_row(self, kind: str) -> Any:
         with enter(self) as mode:
-            found = self._map(mode, measures.by_row, kind)[1]
-            found = self._problem.about.arrangement.in_users_order(found, self.status.shape)
+            found = self._rows_of_kind(mode, kind)
             return mode.output(found if self.classes and kind != "deviance" else found[..., 0])
 
     def residuals(self, kind: Residual = "deviance") -> Float[Array, "*lanes n"]:
@@ -327,3 +334,26 @@ class GLMResult(Result):
 
     def __repr__(self) -> str:
         return report.headline(self, self._problem.about)
+
+
+def solve(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> GLMResult:
+    """`glm` for arguments that have been laid out. It neither raises for bad data nor warns."""
+    (table, given), (plan, options, *_) = problem.table(mode, batch), problem.about
+    solution, limit = stages.solve(plan, table, given)
+    table = table._replace(rows=table.rows._replace(limit=limit))
+    if plan.size:
+        given = given._replace(family=jax.tree.map(lambda _: solution.fixed_size, given.family))
+        problem = dataclasses.replace(
+            problem, given=problem.given._replace(family=reshape_batch(given.family, 1, batch))
+        )
+    if options != (None, "model") or table.rows.cluster is not None:
+        shared = (
+            stages.shares_design(table) and options.cov == "model" and table.rows.cluster is None
+        )
+        pools = table.rows.cluster is None
+        kernel = stages.kernel(errors.conclude, (plan, options), table, given, shared, pools)
+        solution, _ = table.map(kernel, (given, solution))
+    data = problem.data._replace(
+        limit=reshape_batch(limit, 1, problem.about.arrangement.lanes(batch))
+    )
+    return GLMResult(reshape_batch(solution, 1, batch), dataclasses.replace(problem, data=data))

@@ -25,7 +25,7 @@ PerFit = Float[Array, " fits"]
 
 _MAX_STARTS = 32
 _FIRTH_TRIALS = 10
-_POLISH = 1e-3  # of the tolerance: the information is taken before the last step
+POLISH = 1e-3  # of the tolerance: the information is taken before the last step
 
 
 class Run(NamedTuple):
@@ -81,7 +81,9 @@ def whiten(rows: Rows, root: Float[Array, "d d"]) -> Float[Array, "predictors n 
     return rows.x @ root.reshape(-1, rows.x.shape[1], len(root))
 
 
-def _expand(fit: Fit, point: Float[Array, " d"], root: Array | None) -> tuple[Array, Array, Array]:
+def expand_one(
+    fit: Fit, point: Float[Array, " d"], root: Array | None
+) -> tuple[Array, Array, Array]:
     """The loss to second order. With the `root` of the covariance, Firth's term is added."""
     model = fit.model
 
@@ -112,9 +114,9 @@ def _expand(fit: Fit, point: Float[Array, " d"], root: Array | None) -> tuple[Ar
 def expand(firth: Free | None, fit: Fit, point: Points) -> tuple[PerFit, Points, Matrices]:
     """The objective at unit dispersion. `firth` marks the coordinates that his penalty is over."""
     if firth is None:
-        return each(_expand, fit, point, None)
+        return each(expand_one, fit, point, None)
     root, log_det, inflation = factor(each(information, fit, point), firth)
-    value, gradient, hessian = each(_expand, fit, point, root)
+    value, gradient, hessian = each(expand_one, fit, point, root)
     value = jnp.where(inflation < jnp.inf, value - fit.dispersion * log_det / 2, jnp.nan)
     return value, gradient, hessian
 
@@ -167,7 +169,7 @@ def minimize(
         )
 
     # An estimated dispersion may put the standard error far below the unit.
-    polish = 0 if plan.estimated else jnp.minimum(_POLISH / sensitivity, 0.5)
+    polish = 0 if plan.estimated else jnp.minimum(POLISH / sensitivity, 0.5)
     found = newton.minimize(
         objective,
         _vector(start),

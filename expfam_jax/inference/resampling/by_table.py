@@ -19,9 +19,8 @@ from expfam_jax.latent.kernels import Plan
 from expfam_jax.latent.records import At, Model, Rows
 from expfam_jax.latent.result import EMResult
 from expfam_jax.regression import measures, stages
-from expfam_jax.regression.glm import solve
 from expfam_jax.regression.problem import Problem
-from expfam_jax.regression.result import GLMResult
+from expfam_jax.regression.result import GLMResult, solve
 
 
 def of_regression(result: GLMResult) -> Refits:
@@ -48,6 +47,7 @@ def _require_a_distribution(result: GLMResult) -> None:
 
 
 def refit_regression(mode: Mode, result: GLMResult, count: int, key: Key) -> Refits:
+    result._require_rows("The bootstrap")
     _require_a_distribution(result)
     batch, kept = result.status.shape, result._problem
     about = kept.about
