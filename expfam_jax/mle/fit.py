@@ -199,16 +199,13 @@ def fit(
             result = fit_sample(mode, family, sample, priors, settings)
         else:
             result = fit_summary(mode, adopt(mode, family, x), priors, settings)
-        if not mode.traced:
+        if not mode.traced and result.status.any():  # which spares a GPU from sending them all
             status = on_host(result.status)
-            if status.any():
-                if status.ndim == 0 and status == Status.BAD_DATA:
-                    empty = (
-                        NOTHING_STREAMED if stream else "The summary holds no rows, or a bad one."
-                    )
-                    raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
-                require_a_start(status, on_host(result.n_iter))
-                if priors is not None:
-                    blame_prior(mode, family, priors, status)
-                warn_of_failures(status, result._labels.name)
+            if status.ndim == 0 and status == Status.BAD_DATA:
+                empty = NOTHING_STREAMED if stream else "The summary holds no rows, or a bad one."
+                raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
+            require_a_start(status, on_host(result.n_iter))
+            if priors is not None:
+                blame_prior(mode, family, priors, status)
+            warn_of_failures(status, result._labels.name)
         return mode.output(result)

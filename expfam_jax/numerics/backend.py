@@ -111,7 +111,7 @@ def unfused(tree: PyTree) -> PyTree:
     return lax.optimization_barrier(tree) if current().is_host else tree
 
 
-def lapack(in_turn: Callable[..., PyTree], at_once: Callable[..., PyTree], *given: Any) -> PyTree:
+def _lapack(in_turn: Callable[..., PyTree], at_once: Callable[..., PyTree], *given: Any) -> PyTree:
     """One of two ways to factor a batch of matrices.
 
     On a CPU a batched call waits for XLA's pool of threads from inside it, and several can
@@ -122,11 +122,16 @@ def lapack(in_turn: Callable[..., PyTree], at_once: Callable[..., PyTree], *give
     return lax.platform_dependent(*given, cpu=in_turn, default=at_once)
 
 
+def map_lapack(function: Callable[[Any], PyTree], batch: PyTree) -> PyTree:
+    """`lax.map`, for a function that calls LAPACK."""
+    return _lapack(lambda given: lax.map(function, given), jax.vmap(function), batch)
+
+
 def calls_lapack(function: Callable[..., PyTree]) -> Callable[..., PyTree]:
     """A function of one matrix, made safe for `vmap`. It then has no reverse derivative."""
     in_turn = jax.custom_batching.sequential_vmap(function)
 
     def call(*given: Any) -> PyTree:
-        return lapack(in_turn, function, *given)
+        return _lapack(in_turn, function, *given)
 
     return call

@@ -34,7 +34,7 @@ class Reduced(NamedTuple):
 
 
 def diagonal(matrix: Float[Array, "d d *fits"]) -> Float[Array, "d *fits"]:
-    return matrix.reshape(-1, *matrix.shape[2:])[:: len(matrix) + 1]
+    return matrix.reshape(len(matrix) ** 2, *matrix.shape[2:])[:: len(matrix) + 1]
 
 
 def _by_loop(gram: Array, free: Array, noise: Array) -> Reduced:
@@ -59,11 +59,7 @@ def _by_loop(gram: Array, free: Array, noise: Array) -> Reduced:
 def _by_lapack(gram: Array, free: Array, noise: Array) -> Reduced:
     if gram.ndim > 2:
         given = (jnp.moveaxis(a, -1, 0) for a in (gram, free, noise))
-        found = backend.lapack(
-            lambda *batch: lax.map(lambda one: _by_lapack(*one), batch),
-            jax.vmap(_by_lapack),
-            *given,
-        )
+        found = backend.map_lapack(lambda one: _by_lapack(*one), tuple(given))
         return jax.tree.map(lambda a: jnp.moveaxis(a, 0, -1), found)
     eye = jnp.eye(len(gram), dtype=gram.dtype)
     lower = jnp.linalg.cholesky(jnp.where(free[:, None] & free, gram, eye))

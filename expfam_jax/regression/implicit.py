@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.status import Status
-from expfam_jax.numerics import triangular
+from expfam_jax.numerics import backend, triangular
 from expfam_jax.numerics.refine import as_root
 from expfam_jax.regression import scoring, size
 from expfam_jax.regression.block import Data, Fit, Given, Plan, prepare
@@ -43,7 +43,7 @@ def _again(plan: Plan, data: Data, present: Any, given: Given, solution: Solutio
     fit, basis, _ = rotate("own", block.fit, given)
     free, p = coordinates(block, basis), data.x.shape[-1]
     assert basis.matrix is not None
-    point = lax.map(
+    point = backend.map_lapack(
         lambda pair: jax.scipy.linalg.solve_triangular(pair[0], pair[1].reshape(-1, p).T).T.ravel(),
         (basis.matrix + jnp.eye(p, dtype=bool) * ~basis.kept[:, None], solution.point),
     )

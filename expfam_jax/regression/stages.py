@@ -119,6 +119,8 @@ def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
     if lane_axes and verdict.any():  # choosing the hard fits would move their rows
         solution, limit = table.map(both, given)
         return solution, limit if limit.any() else None
+    if not verdict.any():
+        return solution, None
     later = [(_quick, "own", [Verdict.ROTATE])] * (first != "own")
     later += [(_thorough, "shared", [Verdict.EXAMINE])] * (shared and not table.small)
     later += [(_thorough, "own", [Verdict.EXAMINE, Verdict.ROTATE])]

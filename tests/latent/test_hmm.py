@@ -10,6 +10,7 @@ from scipy import special, stats
 import expfam_jax as ef
 from expfam_jax.latent import chains
 from expfam_jax.latent.records import Rows
+from expfam_jax.latent.viterbi import viterbi
 from tests.checks import assert_close
 from tests.latent.truth import assert_is_the_maximum
 
@@ -61,7 +62,7 @@ def test_the_recursions(rng, lanes, in_logs):
             found.logs.sum(),
             chains.out_of_lanes(found.states, 11),
             found.counts[1:],
-            chains.viterbi(given, logs, first),
+            viterbi(given, logs, first),
         )
 
     with jax.enable_x64(True), np.errstate(divide="ignore"):
