@@ -189,11 +189,12 @@ def dynamax_side(x: jax.Array, init: dict[str, jax.Array]) -> Side:
 
     # Its M-step is a posterior mode. The flattest prior that it takes adds 4 to the count that
     # divides each variance, hence the looser tolerance.
+    flat = 1 + 8 * float(jnp.finfo(x.dtype).eps)  # at 1, a count that rounds away gives NaN
     model = GaussianHMM(
         STATES,
         1,
-        initial_probs_concentration=1.0,
-        transition_matrix_concentration=1.0,
+        initial_probs_concentration=flat,
+        transition_matrix_concentration=flat,
         emission_prior_concentration=1e-12,
         emission_prior_scale=1e-12,
         emission_prior_extra_df=1e-12,

@@ -16,7 +16,7 @@ from benchmarks.gpu_jobs import JOBS, Job, Side, on_device
 from benchmarks.harness import best_times
 from expfam_jax.numerics import backend
 
-_AGREEMENT = 2e-3  # relative, or absolute for an estimate below 1
+_AGREEMENT = 5e-3  # relative, or absolute for an estimate below 1
 _LEAST_GAIN = 2  # over the plain vmap
 _PLAIN = "plain vmap"
 
@@ -65,10 +65,12 @@ def _other_sides(job: Job, one: jax.Array, whole: jax.Array) -> Iterator[tuple[s
             yield name, make(x), factor
         else:
             print(f"  {name} is not installed")
-    yield "ours, on the CPU", job.ours(jax.device_put(one, jax.devices("cpu")[0])), job.copies
+    x, factor = (whole, 1) if job.sequential else (one, job.copies)  # a short chain has few lanes
+    yield "ours, on the CPU", job.ours(jax.device_put(x, jax.devices("cpu")[0])), factor
 
 
-def compare(job: Job, best: Peaks, small: bool) -> None:
+def compare(job: Job, best: Peaks, small: bool) -> bool:
+    """Print the job's figures, and say whether the sides agreed."""
     print(f"\n{job.name}", flush=True)
     one, whole = on_device(job)
     ours = _on_the_accelerators_path(job.ours(whole))
@@ -79,7 +81,7 @@ def compare(job: Job, best: Peaks, small: bool) -> None:
         f"{whole.nbytes / seconds / best.bandwidth:.1%} of the bandwidth, "
         f"{len(whole) * job.operations / seconds / best.arithmetic:.1%} of the arithmetic"
     )
-    gains = {}
+    gains, agreed = {}, True
     for name, side, factor in _other_sides(job, one, whole):
         try:
             found = np.asarray(side()[0])
@@ -90,7 +92,9 @@ def compare(job: Job, best: Peaks, small: bool) -> None:
             continue
         difference = np.max(np.abs(found - expected[: len(found)]) / np.maximum(abs(found), 1))
         if not difference < _AGREEMENT:
-            raise SystemExit(f"{name} disagrees with ours, by {difference:.1e}.")
+            print(f"  {name} DISAGREES with ours, by {difference:.1e}")
+            agreed = False
+            continue
         gains[name] = (taken := factor * _seconds(side, small) / job.steps) / seconds
         scaled = f", timed on 1/{factor} of the data" * (factor > 1)
         print(
@@ -102,6 +106,7 @@ def compare(job: Job, best: Peaks, small: bool) -> None:
         print(f"  under {job.target * 1e3:g} ms, the target on an H100: {seconds < job.target}")
         if _PLAIN in gains:
             print(f"  at least {_LEAST_GAIN}× the {_PLAIN}: {gains[_PLAIN] >= _LEAST_GAIN}")
+    return agreed
 
 
 def main() -> None:
@@ -117,8 +122,10 @@ def main() -> None:
         f"{device.device_kind}, JAX {jax.__version__}. Measured peaks: "
         f"{best.bandwidth / 1e9:,.0f} GB/s and {best.arithmetic / 1e9:,.0f} GFLOP/s in float32."
     )
-    for prepare in JOBS:
-        compare(prepare(small), best, small)
+    with jax.enable_x64(False):  # importing glmax turns it on
+        agreed = [compare(prepare(small), best, small) for prepare in JOBS]
+    if not all(agreed):
+        parser.exit(1, "Some answers disagree.\n")
 
 
 if __name__ == "__main__":

@@ -30,7 +30,7 @@ class Job(NamedTuple):
     operations: float  # the least for each row, in one step
     target: float | None  # seconds for one step, on an H100
     steps: int = 1  # in a call, each of which must read the data
-    sequential: bool = False  # the other sides take one row at a time
+    sequential: bool = False  # the plain vmap and the peers take one row at a time
 
 
 def gamma(small: bool) -> Job:
@@ -90,7 +90,7 @@ def mixture(small: bool) -> Job:
 
 
 def chain(small: bool) -> Job:
-    (rows, copies), k = (250, 1) if small else (20_000, 500), em.STATES
+    (rows, copies), k = (120, 1) if small else (20_000, 500), em.STATES
     [x], init = em.chains(1, rows)
     model = ef.latent.hmm(ef.families.normal(), k)
     # Its prior shows in so short a chain.

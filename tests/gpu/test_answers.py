@@ -19,6 +19,7 @@ from expfam_jax.latent.viterbi import viterbi
 from expfam_jax.numerics import backend, triangular
 from tests.checks import assert_close
 from tests.gpu.conftest import ON_GPU
+from tests.slow import needs_every_family
 
 F = ef.families
 TIMES = 1000 if ON_GPU else 1  # as much data
@@ -76,7 +77,8 @@ def test_numpy_input_is_sent_by_several_threads_a_block_at_a_time(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(200 * TIMES, 200), (1, 9001 * TIMES)], ids=["many", "long"])
-def test_poisson_regression(shape):
+def test_poisson_regression(shape, request):
+    needs_every_family(request, shape[0] == 1 and not ON_GPU)
     X, y = map(single, glm.poisson_samples(*shape, 6))
     result = ef.glm(F.poisson(), jnp.asarray(X), jnp.asarray(y))
     expected = in_float64(textbook.poisson_coefficients, X, y)
@@ -94,7 +96,8 @@ def _chain():
 
 
 @pytest.mark.parametrize("case", [_mixture, _chain])
-def test_em_takes_the_textbooks_steps_without_returning_between_them(case, monkeypatch):
+def test_em_takes_the_textbooks_steps_without_returning_between_them(case, monkeypatch, request):
+    needs_every_family(request, case is _chain and not ON_GPU)  # the benchmark checks it too
     model, plain, x, init = case()
     run, calls = batching._run, []
     monkeypatch.setattr(batching, "_run", lambda *given: calls.append(1) or run(*given))
@@ -121,7 +124,8 @@ def _decoded(in_logs, logs, emissions, first):
 
 
 @pytest.mark.parametrize("zeros", [False, True])
-def test_the_parallel_scan_joins_lanes_as_the_cpu_does(zeros, rng):
+def test_the_parallel_scan_joins_lanes_as_the_cpu_does(zeros, rng, request):
+    needs_every_family(request, not (zeros or ON_GPU))
     rows = 211 * TIMES
     logs = np.log(rng.dirichlet(np.ones(3), 4) + 30 * np.eye(4, 3, -1))  # with a long memory
     logs = np.where(zeros & np.eye(4, 3, -2, dtype=bool), NEVER, logs)

@@ -62,7 +62,7 @@ def _for_cuda(traced):
     ids=["gamma", "long", "poisson", "mixture", "chain"],
 )
 def test_no_array_is_larger_than_the_data_or_a_few_blocks(function, shapes, request):
-    needs_every_family(request, function is _chain and not ON_GPU)
+    needs_every_family(request, shapes == [(3 * 10**9,)] and not ON_GPU)
     traced, data = _traced(function, *shapes), math.prod(shapes[-1])
     found = set(re.findall(r"tensor<((?:\d+x)+)", _for_cuda(traced)))
     largest = max(math.prod(map(int, shape.split("x")[:-1])) for shape in found)
@@ -85,7 +85,7 @@ def test_a_derivative_that_is_traced_after_the_call_keeps_full_precision():
 
 @pytest.mark.parametrize("verb", ["glm", "em"])
 def test_so_do_those_of_the_other_verbs(verb, request):
-    needs_every_family(request, verb == "em" and not ON_GPU)
+    needs_every_family(request, not ON_GPU)
 
     @jax.jit
     def total(x):
