@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, PyTree
 
+_RUN = 256  # chunks
+
 
 def each(function: Callable[..., PyTree], *trees: PyTree) -> Any:
     """`function` for each fit of a block. What leads with an axis of length 1 stays shared."""
@@ -50,4 +52,13 @@ def fold(
 
     zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(0))
     count = -(-rows // (chunk * stride))
-    return lax.fori_loop(0, count, lambda index, so_far: join(so_far, part(index)), zeros)
+
+    def over(function: Callable[[Array], PyTree], count: Any) -> PyTree:
+        return lax.fori_loop(0, count, lambda index, so_far: join(so_far, function(index)), zeros)
+
+    if rows <= 4 * _RUN * chunk or all(a.dtype != jnp.float32 for a in jax.tree.leaves(zeros)):
+        return over(part, count)
+    # One running sum of so many would lose its last digits, so runs of them are summed first.
+    runs, rest = divmod(count, _RUN)
+    whole = over(lambda run: over(lambda index: part(run * _RUN + index), _RUN), runs)
+    return join(whole, over(lambda index: part(runs * _RUN + index), rest))
