@@ -145,11 +145,11 @@ class Stream:
     @contextmanager
     def enter(self, *arguments: Any) -> Iterator[Mode]:
         """`mode.enter` for the first chunk and the call's other arguments. It closes the bar."""
+        if is_traced():
+            raise TypeError("Chunks cannot be read inside jit, vmap or grad.")
         if self.rows is None:
             self.first()
         with enter(self._like, *arguments) as mode:
-            if mode.traced:
-                raise TypeError("Chunks cannot be read inside jit, vmap or grad.")
             try:
                 yield mode._replace(on_host=True, split=None)
             finally:
@@ -199,7 +199,7 @@ def _named(chunk: Any, value: Any, role: str) -> Any:
     if missing := [name for name in names if name not in chunk]:
         raise ValueError(f"A chunk has no key {missing[0]!r}. Its keys are {list(chunk)}.")
     if isinstance(value, str):
-        return chunk[value]
+        return {value: chunk[value]} if role in _LABELS else chunk[value]
     import pandas as pd
 
     return pd.DataFrame({name: chunk[name] for name in names})

@@ -11,7 +11,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 
 from expfam_jax.core.batching import next_power
 from expfam_jax.core.status import Status
@@ -41,7 +40,7 @@ def _maximised(model: Model, setting: Setting, run: Run, totals: Totals) -> Run:
     totals = driver.with_prior(model, setting, at, run.value, totals)[2]
     top = maximise(model, setting, at, off_the_edge(model, setting, totals))
     sound = top.status == Status.CONVERGED
-    point: Array = jnp.where(sound, setting.flat(top.members, top.logs), run.trial)
+    point = jnp.where(sound, setting.flat(top.members, top.logs), run.trial)
     return run._replace(
         status=jnp.where(sound, Status.MAX_ITER, top.status).astype(jnp.int32),
         here=run.here._replace(point=point),
@@ -76,6 +75,11 @@ def solve(
     task = solving.search_of(mode, census.sample(), options._replace(progress=False))
     runs, spent = streamed.start(task, long=False)
     setting, run = streamed.only(task.setting), streamed.only(streamed.only(runs))
+    if not np.isfinite(run.trial).all():
+        raise ValueError(
+            f"No start was found on the first {census.rows:,} rows, as when they are all equal. "
+            "Give an init= inside the model's domain, or a prior=."
+        )
     burn_in = min(_BURN_IN * model.k * (math.prod(model.event) + 1), census.n / 2)
     running, seen, points = None, 0.0, [run.trial]
 
@@ -97,7 +101,7 @@ def solve(
     setting, runs = census.setting(setting), jax.tree.map(lambda a: a[None, None], run)
     if not passes.once and run.status == Status.MAX_ITER:  # one more pass scores the estimate
         runs = runs._replace(status=np.full_like(runs.status, RUNNING), value=runs.value - np.inf)
-        runs = streamed.advance(passes, task._replace(max_iter=0), setting, runs, lambda _: None)
+        runs = streamed.advance(passes, task._replace(max_iter=0), setting, runs)[0]
     found = streamed.finish(passes, task, setting, runs, spent + step + 1)
     zero = np.zeros((1, 1), mode.dtype)
     path = [

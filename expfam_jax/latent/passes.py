@@ -21,6 +21,7 @@ from expfam_jax.core.batching import next_power, workers
 from expfam_jax.core.chunks import Stream
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.prior import Prior
 from expfam_jax.core.tiles import Runs
 from expfam_jax.latent import information, reading, survey
 from expfam_jax.latent.information import Information
@@ -56,7 +57,7 @@ def pack(parts: Iterable[Rows], length: int, dtype: np.dtype, first: int = 0) ->
                     end = ends[ends.searchsorted(begin, "right")]
             if block is None:
                 block = _blank(rows, max(length, next_power(2, end - begin)), dtype)
-            for target, source in zip(block, rows, strict=True):
+            for target, source in zip(list[Any](block), list[Any](rows), strict=True):
                 if target is not None:
                     target[used : used + end - begin] = 1 if source is None else source[begin:end]
             used, begin = used + end - begin, end
@@ -116,7 +117,7 @@ class Passes:
         self.once, self.is_file = stream.once, stream.is_file
         self.unidentified: dict[str, np.ndarray] = {}  # known after the first pass
         wanted = next_power(2, backend.current().task / 8 / math.prod(model.event) / model.row_work)
-        self.length = max(SHORTEST_BLOCK, min(wanted, backend.current().block, LONGEST_BLOCK))
+        self.length = max(SHORTEST_BLOCK, min(wanted, LONGEST_BLOCK))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stream": None, "mode": self.mode._replace(device=None)}
@@ -161,7 +162,7 @@ class Passes:
 
         def of(block: Block) -> Any:
             prior = setting.prior  # which counts once
-            prior = prior and prior._replace(count=prior.count * (block.first == 0))
+            prior = prior and Prior(prior.statistic, prior.count * (block.first == 0))
             own = setting._replace(prior=prior)
             return call(_matrices, (self.omit,), self.model, own, block.rows, at)
 

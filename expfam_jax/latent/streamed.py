@@ -1,6 +1,6 @@
 """EM over a stream: the restarts race on a sample, and then each E-step is a pass."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import jax
@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import PyTree
 
 from expfam_jax.core.status import Status
-from expfam_jax.latent import driver, history, kernels, solving
+from expfam_jax.latent import driver, kernels, solving
 from expfam_jax.latent.census import Census
 from expfam_jax.latent.driver import Limits, Run
+from expfam_jax.latent.history import Glimpse, glimpse
 from expfam_jax.latent.kernels import Solution
 from expfam_jax.latent.passes import Passes, call
 from expfam_jax.latent.records import Model, Setting
@@ -36,23 +37,21 @@ def start(task: Search, long: bool) -> tuple[Run, Any]:
     return runs, spent + earlier
 
 
-def advance(
-    passes: Passes, task: Search, setting: Setting, runs: Run, watch: Callable[[Run], Any]
-) -> Run:
+def advance(passes: Passes, task: Search, setting: Setting, runs: Run) -> tuple[Run, list[Glimpse]]:
     """Step the runs, shaped (1, restarts), until none contends. They share each pass."""
-    mode, runs = passes.mode, jax.tree.map(np.array, runs)
+    mode, runs, path = passes.mode, jax.tree.map(np.array, runs), []
     limits = Limits(mode.dtype.type(task.tol), np.int32(task.max_iter), np.int32(1))
     while len(active := np.flatnonzero(call(driver.contending, (), runs))):
         chosen = [jax.tree.map(lambda a, index=index: a[0, index], runs) for index in active]
         found = passes.expect(setting, [(r.trial, r.shifts) for r in chosen], passes.blocks())
-        runs = jax.tree.map(np.array, runs)  # `watch` may have kept them
+        runs = jax.tree.map(np.array, runs)  # the path holds the old ones
         for index, run, expected in zip(active, chosen, mode.floats(found), strict=True):
             given = passes.model, setting, limits, run, expected
             run = call(driver.step, (task.plan.accelerate,), *given)
             for whole, part in zip(jax.tree.leaves(runs), jax.tree.leaves(run), strict=True):
                 whole[0, index] = part
-        watch(runs)
-    return runs
+        path.append(glimpse(runs))
+    return runs, path or [glimpse(runs)]
 
 
 def _finish(sort: bool, model: Model, setting: Setting, masks: Any, runs: Run) -> Solution:
@@ -66,7 +65,7 @@ def finish(passes: Passes, task: Search, setting: Setting, runs: Run, spent: Any
 
 
 def publish(
-    census: Census, task: Search, setting: Setting, found: Solution, path: list[Any] | None
+    census: Census, task: Search, setting: Setting, found: Solution, path: list[Glimpse] | None
 ) -> EMResult:
     passes, problem = census.passes, census.problem
     if passes.model.flat is not None and found.status[0] == Status.CONVERGED:
@@ -83,21 +82,11 @@ def solve(passes: Passes, problem: Problem, options: Options) -> EMResult:
     if census.holds_all and not passes.is_file:
         return solving.solve(passes.mode, census.sample(), options._replace(progress=False))
     task = solving.search_of(passes.mode, census.sample(), options._replace(progress=False))
-    setting, path = census.setting(only(task.setting)), list[history.Glimpse]()
-
-    def run(runs: Run, spent: Any) -> Solution:
-        path.clear()
-        runs = advance(
-            passes,
-            task,
-            setting,
-            runs,
-            lambda r: options.history and path.append(history.glimpse(r)),
-        )
-        path[:] = path or [history.glimpse(runs)]
-        return finish(passes, task, setting, runs, spent)
-
-    found = run(*start(task, census.rows > _LONG * census.reservoir.size))
-    if np.isnan(found.log_likelihood) and task.plan.restarts > 1:  # the sample misled
-        found = run(task.begin(), found.n_iter)
+    setting = census.setting(only(task.setting))
+    runs, spent = start(task, census.rows > _LONG * census.reservoir.size)
+    runs, path = advance(passes, task, setting, runs)
+    found = finish(passes, task, setting, runs, spent)
+    if math.isnan(found.log_likelihood[0]) and task.plan.restarts > 1:  # the sample misled
+        runs, path = advance(passes, task, setting, task.begin())
+        found = finish(passes, task, setting, runs, found.n_iter)
     return publish(census, task, setting, found, path if options.history else None)

@@ -153,7 +153,7 @@ def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
 def summarize_stream(mode: Mode, family: Family, stream: Stream, nan_policy: NanPolicy) -> Summary:
     def of_chunk(first: int, sample: Sample) -> Summary:
         summary = summarize_sample(mode, family, sample)
-        if not sample.batch and np.isnan(summary.n):
+        if not sample.batch and math.isnan(summary.n):
             raise ValueError(explain_bad_data(mode, family, sample, first))
         return summary
 

@@ -87,8 +87,8 @@ def test_a_large_file_is_streamed(x, tmp_path, monkeypatch):
 @pytest.mark.parametrize("one_shot", [True, False])
 def test_online_em_follows_its_recursion(x, one_shot):
     parts, schedule = np.split(x, 8), optax.linear_schedule(1.0, 0.3, 5)
+    source = ef.Chunks(iter(parts) if one_shot else parts)
     with pytest.warns(ef.FitWarning, match="not shown to be at it"):
-        source = ef.Chunks(iter(parts) if one_shot else parts)
         result = ef.em(MIXTURE, source, init=INIT, step_size=schedule)
     running, (weights, rate) = 0, INIT.values()
     for step, part in enumerate(parts):
@@ -113,6 +113,19 @@ def test_refusals(x):
     ]:
         with pytest.raises(error, match=text):
             ef.em(MIXTURE, source, init=INIT, **options)
+
+
+def test_the_steps_of_an_hmm_are_those_of_its_sequences(x):
+    model, options = ef.latent.hmm(ef.families.poisson(), 2), {"tol": 0, "max_iter": 1}
+    init = {"initial": [0.5, 0.5], "transition": [[0.9, 0.1], [0.2, 0.8]], "rate": INIT["rate"]}
+    parts = [{"x": part, "n": [1] * 2000 + [2] * 1000} for part in np.split(x, 5)]
+    with pytest.warns(ef.FitWarning, match="MAX_ITER"):
+        result = ef.em(model, "x", lengths="n", data=ef.Chunks(parts), init=init, **options)
+    initial, transition, rate = (result.params[name] for name in init)
+    emitted = stats.poisson.pmf(x.reshape(5, -1, 1), rate)
+    pairs = initial * emitted[:, 2000::2] @ transition * emitted[:, 2001::2]
+    value = np.log(emitted[:, :2000] @ initial).sum() + np.log(pairs.sum(-1)).sum()
+    assert result.log_likelihood == pytest.approx(value, 1e-12)
 
 
 def test_sequences_are_packed_whole():
