@@ -9,7 +9,8 @@ import statsmodels.api as sm
 from scipy import optimize, special, stats
 
 import expfam_jax as ef
-from expfam_jax.inference import lr_test, score_test, wald_test
+from expfam_jax.inference import compare, lr_test, score_test, wald_test
+from tests.slow import needs_every_family
 
 F = ef.families
 TESTS = lr_test, score_test, wald_test
@@ -72,11 +73,15 @@ def test_every_way_to_state_a_hypothesis_about_coefficients(counts):
     for found in (
         wald_test(full, {names[1]: values}),
         wald_test(full, [0, 1, 0, 0], values[:, None]),
+        wald_test(full, names[1], values),
         wald_test(full, lambda coef: 2 * coef[1], 2 * values[:, None]),
     ):
         np.testing.assert_allclose(found.statistic, expected, 1e-9)
     with pytest.raises(ValueError, match="repeat each other"):
         wald_test(full[0], [[0, 1, 0, 0], [0, 2, 0, 0]])
+    with pytest.raises(ValueError, match="axis of 2, one for each restriction"):
+        wald_test(full, names[:2], values)
+    assert wald_test(full[:0], names[1]).pvalue.shape == (0,)
     with pytest.raises(ValueError, match="no coefficient 'age'"):
         wald_test(full, "age")
 
@@ -97,6 +102,44 @@ def test_with_an_estimated_dispersion_all_three_are_the_f_test(rng):
         lr_test(full, ef.glm(F.normal(), "y ~ x", data=table[1:]))
     with pytest.raises(ValueError, match="same responses"):
         lr_test(full, ef.glm(F.normal(), "x ~ y", data=table))
+    with pytest.raises(ValueError, match="same responses"):
+        compare({"y": full, "x": ef.glm(F.normal(), "x ~ y", data=table)})
+    backwards = ef.glm(F.normal(), "y ~ x", data=table[::-1])
+    assert lr_test(full, backwards).pvalue == pytest.approx(found[0].pvalue)
+    with pytest.raises(ValueError, match="same order"):
+        score_test(full, backwards)
+
+
+def test_regressions_must_agree_on_their_rows_and_variances(rng, request):
+    needs_every_family(request)
+    table = pd.DataFrame(rng.gamma(2.0, size=(12, 4)), columns=list("yabw"))
+
+    def fit(formula, family=None, data=table, **options):
+        return ef.glm(family or F.normal(), formula, data=data, **options)
+
+    full = fit("y ~ a + b")
+    by_ml = [fit(formula, dispersion="ml") for formula in ("y ~ a + b", "y ~ a")]
+    assert lr_test(*by_ml).pvalue == pytest.approx(full.pvalues[2])
+    with pytest.raises(ValueError, match="same var_weights"):
+        lr_test(full, fit("y ~ a", var_weights="w"))
+    with pytest.raises(TypeError, match="of one family"):
+        score_test(fit("y ~ a + b", F.tweedie(1.2)), fit("y ~ a", F.tweedie(1.8)))
+    with pytest.raises(ValueError, match="gives 0 a probability"):
+        compare({"normal": full, "tweedie": fit("y ~ a", F.tweedie(1.2))})
+
+    gaps = table.assign(a=table["a"].mask(table.index == 0), b=table["b"].mask(table.index == 1))
+    omitted = {f: fit(f, data=gaps, nan_policy="omit") for f in ("y ~ a", "y ~ b", "y ~ a + b")}
+    found = lr_test(omitted["y ~ a + b"], fit("y ~ a", data=gaps.dropna()))
+    assert found.pvalue == pytest.approx(omitted.pop("y ~ a + b").pvalues[2])
+    with pytest.raises(ValueError, match="same responses"):
+        compare(omitted)
+
+
+def test_an_angle_is_tested_up_to_whole_turns(rng, request):
+    needs_every_family(request)
+    result = ef.fit(F.von_mises(), rng.vonmises(3.1, 2, 100))
+    expected = ((result.params["loc"] % (2 * np.pi) - np.pi) / result.stderr["loc"]) ** 2
+    np.testing.assert_allclose(wald_test(result, "loc", [np.pi, -np.pi]).statistic, expected)
 
 
 def test_a_fit_without_an_estimate_is_tested_at_its_supremum():
@@ -137,6 +180,9 @@ def test_the_mean_of_a_normal_in_any_units(rng, offset, unit):
     result, t = ef.fit(F.normal(), offset + unit * z), stats.ttest_1samp(z, 0).statistic ** 2 / 19
     found = [test(result, {"mean": offset}).statistic for test in TESTS]
     np.testing.assert_allclose(found, 20 * np.array([np.log1p(t), t / (1 + t), t]), 1e-5)
+    if unit == 1:
+        both = wald_test(result, ["mean", "variance"], [offset, z.var()])
+        assert (both.df, both.statistic) == (2, pytest.approx(20 * t, 1e-5))
 
 
 def test_shares_have_one_degree_of_freedom_less_than_their_number():
@@ -148,6 +194,8 @@ def test_shares_have_one_degree_of_freedom_less_than_their_number():
             stats.power_divergence(seen, 100 * shares, lambda_=kind),
         )
         assert (found.df, found.pvalue) == (2, pytest.approx(expected.pvalue))
+    with pytest.raises(ValueError, match="sum to 1"):
+        wald_test(result, {"p": [0.2, 0.2, 0.2]})
 
 
 def test_groups_against_their_pool():

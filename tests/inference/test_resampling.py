@@ -105,6 +105,26 @@ def test_a_regression_keeps_its_design_and_repeats_its_weighted_rows(rng):
     assert found.to_frame()["parameter"].tolist() == [*result.names, "dispersion"]
 
 
+def test_regressions_of_counts_have_the_errors_of_their_information(rng, request):
+    needs_every_family(request)
+    X, trials = np.column_stack([np.ones(120), rng.normal(size=120)]), rng.integers(1, 9, 120)
+    for result in (
+        ef.glm(F.bernoulli(), X, rng.binomial(trials, 0.4), trials=trials),
+        ef.glm(F.multinomial(3), X, rng.multinomial(trials, [0.3, 0.3, 0.4])),
+        ef.glm(F.poisson(), X, rng.poisson(trials), offset=np.log(trials), groups=trials % 2),
+    ):
+        np.testing.assert_allclose(bootstrap(result).stderr["coef"], result.stderr, 0.1)
+
+
+def test_angles_are_resampled_across_the_cut_at_half_a_turn(rng, request):
+    needs_every_family(request)
+    x = rng.vonmises(np.pi, 3, 50)
+    result = ef.fit(F.von_mises(), x)
+    assert bootstrap(result).stderr["loc"] == pytest.approx(result.stderr["loc"], 0.1)
+    plain, turned = (goodness_of_fit(result, a, n=19).statistic for a in (x, x % (2 * np.pi)))
+    assert turned == pytest.approx(plain)
+
+
 def test_a_mixtures_errors_match_its_information(rng):
     x = np.r_[rng.poisson(2, 150), rng.poisson(12, 100)]
     start = {"weights": [0.5, 0.5], "rate": [1.0, 9.0]}

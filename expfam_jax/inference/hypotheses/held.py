@@ -16,6 +16,7 @@ from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import Curve, Defined, Definition, Layout, each, to_vectors
+from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.problem import Problem
@@ -34,6 +35,14 @@ class Statistics(NamedTuple):
     ratio: Float[Array, "*batch"]
     score: Float[Array, "*batch"]
     df: Float[Array, "*batch"]
+
+
+def _require_a_member(family: Family, params: Params) -> None:
+    """Shares that do not sum to 1 are each in range, but do not come back from η as they were."""
+    back = family.params(family.natural(**params))
+    for name, value in params.items():
+        if not np.allclose(back[name], value, rtol=1e-4, atol=0):
+            raise ValueError(f"No member of {family!r} has this {name}. Shares must sum to 1.")
 
 
 def read_values(mode: Mode, result: FitResult, values: Mapping[str, Any]) -> Batched:
@@ -58,6 +67,10 @@ def read_values(mode: Mode, result: FitResult, values: Mapping[str, Any]) -> Bat
         name: jax.tree.map(lambda *pair, name=name: one(name, *pair), params[name], value)
         for name, value in values.items()
     }
+    kinds = dict(result.family.definition.ranges)
+    has_shares = any(kinds.get(k) == "probability" and params[k].ndim > ndim for k in found)
+    if has_shares and len(found) == len(params) and not mode.traced:
+        _require_a_member(result.family, found)
     ranks = (leaf.ndim - ndim for leaf in jax.tree.leaves({name: params[name] for name in found}))
     return Batched(found, tuple(ranks))
 

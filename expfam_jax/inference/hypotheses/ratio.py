@@ -42,19 +42,20 @@ def _members(result: AnyResult) -> int:
     return result.model.k if isinstance(result, EMResult) else 1
 
 
-def _share_a_dispersion(full: AnyResult, reduced: AnyResult) -> bool:
+def _share_a_dispersion(mode: Mode, full: AnyResult, reduced: AnyResult) -> bool:
     """Whether they are regressions whose deviances are in one unit, which is not fixed at 1."""
     if not (isinstance(full, GLMResult) and isinstance(reduced, GLMResult)):
         return False
-    kinds = [(r.is_quasi, r._problem.about.plan.estimated) for r in (full, reduced)]
-    return same_kind(full.family, reduced.family) and kinds[0] == kinds[1] and any(kinds[0])
+    scaled = full.is_quasi or full._problem.about.plan.estimated
+    return scaled and pairs.have_one_variance(mode, full, reduced)
 
 
 def _by_deviance(mode: Mode, full: Any, reduced: Any, df: Any) -> HypothesisTest:
     """The p-value allows for the error of the dispersion, as the F test does."""
-    fall = (mode.floats(reduced.deviance) - mode.floats(full.deviance)) / full.dispersion
+    unit = pairs.dispersion(full)
+    fall = (mode.floats(reduced.deviance) - mode.floats(full.deviance)) / unit
     usable = is_settled(full.status) & is_settled(reduced.status) & (df > 0)
-    rounding = 8 * np.finfo(mode.dtype).eps * reduced.deviance / full.dispersion
+    rounding = 8 * np.finfo(mode.dtype).eps * reduced.deviance / unit
     statistic = fall = _unless_unsound(mode, fall, rounding, usable)
     if not full.is_quasi:
         statistic = mode.xp.maximum(2 * (full.log_likelihood - reduced.log_likelihood), 0 * fall)
@@ -83,10 +84,10 @@ def _of_pair(mode: Mode, full: AnyResult, reduced: AnyResult) -> HypothesisTest:
             usable.all(-1),
         )
     df = pairs.added_parameters(mode, df, reduced)
-    if _share_a_dispersion(full, reduced) and not pooled:
+    if not pooled and _share_a_dispersion(mode, full, reduced):
         return _by_deviance(mode, full, reduced, df)
     if any(isinstance(result, GLMResult) and result.is_quasi for result in (full, reduced)):
-        raise ValueError("A quasi-likelihood can be tested only against one with fewer columns.")
+        raise ValueError("A quasi-likelihood can be tested only against itself with fewer columns.")
     alike = same_kind(uncurved(family_of(full)), uncurved(family_of(reduced)))
     if not alike or isinstance(full, EMResult) != isinstance(reduced, EMResult):
         require_base_measure(full, "The full model")
@@ -105,8 +106,9 @@ def _of_pair(mode: Mode, full: AnyResult, reduced: AnyResult) -> HypothesisTest:
             )
     elif _has_free_size(full) and family_of(reduced).name == "poisson" and not pooled:
         # The null is on the boundary, where the estimate of the size lies half of the time.
-        on_boundary = upper_tail(mode, statistic, df - 1)
-        pvalue = (pvalue + mode.xp.where(df > 1, on_boundary, statistic <= rounding)) / 2
+        size = full.size if isinstance(full, GLMResult) else full.params["size"]
+        on_boundary = mode.xp.where(df > 1, upper_tail(mode, statistic, df - 1), ~(size < np.inf))
+        pvalue = (pvalue + on_boundary) / 2
     return conclude(mode, _TITLE, labels, statistic, df, pvalue, usable, _CAUSE)
 
 

@@ -62,6 +62,8 @@ def _of_block(plan: Plan, rows: tuple[Data, Any, Any], present: Any, per_fit: An
 
 def _of_regressions(mode: Mode, full: GLMResult, reduced: GLMResult) -> Float[Array, "*batch"]:
     """Rao's statistic, at a dispersion of 1."""
+    for result in (full, reduced):
+        result._require_rows("The score test")
     batch = np.broadcast_shapes(full.status.shape, reduced.status.shape)
 
     def lifted(tree: Any, result: GLMResult) -> Any:
@@ -83,9 +85,9 @@ def _in_full_family(definition: Definition, theta: PyTree) -> Params:
 def _of_pair(mode: Mode, full: AnyResult, reduced: AnyResult) -> tuple[Any, Any]:
     """The statistic, and the residual degrees of freedom if a dispersion was estimated."""
     if isinstance(full, GLMResult) and isinstance(reduced, GLMResult):
-        plans = [result._problem.about.plan._replace(omit=False) for result in (full, reduced)]
-        if same_kind(full.family, reduced.family) and plans[0] == plans[1]:
-            return _of_regressions(mode, full, reduced) / full.dispersion, full._degrees
+        if pairs.have_one_variance(mode, full, reduced):
+            pairs.require_same_order(mode, full, reduced)
+            return _of_regressions(mode, full, reduced) / pairs.dispersion(full), full._degrees
     elif (
         isinstance(full, FitResult)
         and isinstance(reduced, FitResult)

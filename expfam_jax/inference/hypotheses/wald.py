@@ -14,16 +14,24 @@ from expfam_jax.core import intake, tables
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Params
-from expfam_jax.core.definition import Defined, cast, ravel
+from expfam_jax.core.definition import cast, ravel
+from expfam_jax.core.family import Family
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.status import Status
-from expfam_jax.inference._comparable import AnyResult, require_result
+from expfam_jax.inference._comparable import (
+    AnyResult,
+    family_of,
+    is_angle,
+    require_result,
+    within_half_a_turn,
+)
 from expfam_jax.inference._outcome import HypothesisTest, conclude, is_settled, upper_tail
 from expfam_jax.inference.hypotheses import held, pairs
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.uncertainty import Fitted, linearise
 from expfam_jax.numerics import linalg, triangular
 from expfam_jax.regression.result import GLMResult
+from expfam_jax.regression.streaming.result import comparable
 
 _PerFit = Float[Array, " fits"]
 
@@ -40,11 +48,38 @@ def _noise(covariance: Float[Array, "q q fits"]) -> Float[Array, "q fits"]:
     return jnp.sqrt(16 * jnp.finfo(covariance.dtype).eps * triangular.diagonal(covariance))
 
 
-def _of_plain_fits(function: Any, family: Defined, fit: Fitted, null: PyTree) -> Any:
+def _is_names(null: Any) -> bool:
+    return isinstance(null, list | tuple) and all(isinstance(name, str) for name in null)
+
+
+def _read_value(mode: Mode, value: Any, restrictions: int) -> Float[Array, "*batch #q"]:
+    """The last axis runs over the restrictions; a lone restriction needs no such axis."""
+    value = mode.xp.atleast_1d(intake.floats(mode, value, "value"))
+    if value.shape[-1] in (1, restrictions):
+        return value
+    if restrictions == 1:
+        return value[..., None]
+    raise ValueError(
+        f"value must end in an axis of {restrictions}, one for each restriction, but has shape "
+        f"{value.shape}."
+    )
+
+
+def _outputs(function: Callable[[PyTree], PyTree], batch: PyTree, batch_ndim: int) -> int:
+    """How many numbers the function gives for one fit."""
+    one = jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[batch_ndim:], a.dtype), batch)
+    return sum(leaf.size for leaf in jax.tree.leaves(jax.eval_shape(function, one)))
+
+
+def _of_plain_fits(function: Any, family: Family, fit: Fitted, null: PyTree) -> Any:
     def quantity(params: Params, eta: PyTree) -> Array:
         named = {name: params[name] for name in null} if function is None else function(eta)
         return ravel(cast(named, fit.n))
 
+    if function is None and is_angle(family, "loc") and "loc" in null:
+        null = null | {
+            "loc": fit.params["loc"] + within_half_a_turn(null["loc"] - fit.params["loc"])
+        }
     value = jax.vmap(quantity)(fit.params, fit.eta)
     gap = (value - jax.vmap(ravel)(null)).T
     _, [gradients], covariance = linearise(quantity, family, fit)
@@ -58,11 +93,14 @@ def _of_plain_fits(function: Any, family: Defined, fit: Fitted, null: PyTree) ->
 
 def _of_one_number(mode: Mode, result: Any, values: Mapping[str, Any]) -> tuple[Any, Any]:
     """Where a result has standard errors, but no covariance of its named parameters."""
+    if mode.traced:
+        raise TypeError("Inside jit, vmap or grad, compute this test from params and stderr.")
     batch = result.status.shape
     estimates, errors = (tables.entries(part, batch) for part in (result.params, result.stderr))
     if len(values) != 1 or (name := next(iter(values))) not in estimates:
         raise ValueError(f"Here the hypothesis must be about one of {list(estimates)}.")
     gap = estimates[name].reshape(batch) - intake.floats(mode, values[name], name)
+    gap = within_half_a_turn(gap) if is_angle(family_of(result), name.partition("[")[0]) else gap
     return (gap / errors[name].reshape(batch)) ** 2, np.ones((), mode.dtype)
 
 
@@ -86,8 +124,11 @@ def _of_coefficients(function: Any, coef: Array, root: Array, value: Array, rows
 
 
 def _dropped_columns(mode: Mode, full: GLMResult, reduced: GLMResult) -> list[str]:
+    if mode.traced:
+        raise TypeError("Inside jit, vmap or grad, name the columns that the reduced model lacks.")
     pairs.require_one_sample(mode, full, reduced)
-    wide, narrow = jax.device_get((full._problem.data, reduced._problem.data))
+    pairs.require_same_order(mode, full, reduced)
+    wide, narrow = jax.device_get([problem.data for problem in comparable(full, reduced)])
     columns = [wide.x[..., k] for k in range(len(full.names))]
     matches = np.array(
         [[(a == narrow.x[..., k]).all() for a in columns] for k in range(len(reduced.names))]
@@ -121,21 +162,20 @@ def _of_regressions(mode: Mode, result: GLMResult, null: Any, value: Any) -> tup
     root, function, rows = result._covariance_root(mode), None, None
     ndim, size = result.status.ndim, root.shape[-2]
     if isinstance(null, Mapping):
-        widths = [len(_contrasts(result, [name])) for name in null]
-        value = mode.xp.stack(mode.xp.broadcast_arrays(*mode.floats(list(null.values()))), -1)
-        value, rows = (
-            value.repeat(np.array(widths), -1),
-            np.vstack([_contrasts(result, [k]) for k in null]),
-        )
+        parts = [_contrasts(result, [name]) for name in null]
+        values = mode.xp.broadcast_arrays(*(intake.floats(mode, null[k], k) for k in null))
+        value = mode.xp.stack(values, -1).repeat(np.array([len(part) for part in parts]), -1)
+        rows = np.vstack(parts)
     elif callable(null):
         function = null
-    elif isinstance(null, list | tuple) and all(isinstance(name, str) for name in null):
+    elif _is_names(null):
         rows = _contrasts(result, list(null))
     else:
         rows = mode.xp.atleast_2d(intake.floats(mode, null, "The contrasts"))
     if rows is not None and (rows.shape[1:] != (size,) or not len(rows)):
         raise ValueError(f"The contrasts must be rows of {size} numbers, not shaped {rows.shape}.")
-    value = mode.xp.atleast_1d(intake.floats(mode, value, "value"))
+    count = _outputs(null, result.coef, ndim) if rows is None else len(rows)
+    value = _read_value(mode, value, count)
     batch = batch_shape(result.status.shape, value.shape[:-1])
     kept = Batched.leading(mode.floats((result.coef, root)), ndim).spread(mode, batch)
     fits = *kept, Batched(value, (1,)).spread(mode, batch)
@@ -162,7 +202,7 @@ def wald_test(
             their values; or a JAX function of `eta`, or after `glm` of `coef`. After `glm` it may
             also be a factor's name, a matrix of contrasts, or a fit without some of the columns.
             After `em` it is one entry, such as "mean[0]".
-        value: what that is said to equal.
+        value: what that is said to equal. With several restrictions, its last axis runs over them.
 
     An infinite estimate gives NaN, and `lr_test` does not. Where a regression's dispersion is
     estimated, the p-value is that of `statistic / df` under F.
@@ -190,7 +230,8 @@ def wald_test(
 
 
 def _of_named(mode: Mode, result: Any, null: Any, value: Any) -> tuple[Any, Any]:
-    null = dict.fromkeys(null, value) if isinstance(null, list) else null
+    if _is_names(null):
+        null = _by_name(mode, list(null), value)
     has_covariance = isinstance(result, FitResult) and not result.is_profile
     if isinstance(null, Mapping):
         if not has_covariance or len(null) == 1 and not set(null) <= set(result.params):
@@ -200,5 +241,13 @@ def _of_named(mode: Mode, result: Any, null: Any, value: Any) -> tuple[Any, Any]
         )
     if not (callable(null) and has_covariance):
         raise TypeError("The hypothesis must name parameters or, after fit, be a function of η.")
-    value = Batched(mode.xp.atleast_1d(intake.floats(mode, value, "value")), (1,))
-    return held.each_null(mode, _of_plain_fits, result, value, null)
+    value = _read_value(mode, value, _outputs(null, result.eta, result.status.ndim))
+    return held.each_null(mode, _of_plain_fits, result, Batched(value, (1,)), null)
+
+
+def _by_name(mode: Mode, names: list[str], value: Any) -> dict[str, Any]:
+    """One name takes the whole value, which may be a vector; several take an entry each."""
+    if len(names) == 1:
+        return {names[0]: value}
+    value = _read_value(mode, value, len(names))
+    return {name: value[..., k % value.shape[-1]] for k, name in enumerate(names)}

@@ -1,5 +1,6 @@
 """`bootstrap`: standard errors and intervals from refits to simulated samples."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -20,7 +21,13 @@ from expfam_jax.core.definition import Layout
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.results import tail_of
 from expfam_jax.core.status import Status, warn
-from expfam_jax.inference._comparable import AnyResult, require_result
+from expfam_jax.inference._comparable import (
+    AnyResult,
+    family_of,
+    is_angle,
+    require_result,
+    within_half_a_turn,
+)
 from expfam_jax.inference.resampling import by_statistic, by_table, intervals
 from expfam_jax.inference.resampling.by_rows import Samples
 from expfam_jax.inference.resampling.refits import Key, Refits, checked_count, flat_fits, last
@@ -213,6 +220,16 @@ def _refit_plain(mode: Mode, result: FitResult, count: int, key: Key) -> Refits:
     return jax.tree.map(in_place, found)
 
 
+def _unwound(result: AnyResult, resampled: Params) -> Params:
+    """With each angle within half a turn of its estimate, so that ±π does not split them."""
+    resampled = copy.copy(resampled)
+    for name, estimate in _kept(result).params.items():
+        if is_angle(family_of(result), name):
+            centre = np.expand_dims(np.asarray(estimate), result.status.ndim)
+            resampled[name] = centre + within_half_a_turn(resampled[name] - centre)
+    return resampled
+
+
 def bootstrap(result: AnyResult, n: int = 999, seed: PRNGKeyArray | int = 0) -> Bootstrap:
     """Draw n samples from each fit, of the size that it was fitted to, and refit them all.
 
@@ -240,5 +257,5 @@ def bootstrap(result: AnyResult, n: int = 999, seed: PRNGKeyArray | int = 0) -> 
                 f"are left out: {tables.status_counts(status[failed])}. An interval is NaN where "
                 "they outnumber the resamples in one of its tails."
             )
-        found = Refits(status, *_blank(found[1:], status))
+        found = Refits(status, *_blank((_unwound(result, found.params), found.point), status))
         return Bootstrap(result, mode.output(jax.tree.map(mode.xp.asarray, found)))

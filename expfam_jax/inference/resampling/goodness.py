@@ -9,6 +9,8 @@ from jaxtyping import Float, Int, PRNGKeyArray
 from expfam_jax.core import measure
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.status import Status, warn
+from expfam_jax.core.support import Circle
+from expfam_jax.inference._comparable import within_half_a_turn
 from expfam_jax.inference._outcome import HypothesisTest, has_supremum
 from expfam_jax.inference.resampling import distances
 from expfam_jax.inference.resampling.by_rows import Samples
@@ -41,7 +43,8 @@ def _observed(
         raise ValueError(f"{_OTHER_DATA}, but it has {found:,} rows for a fit to {wanted:,}.")
     first = (totals.cumsum() - totals)[chosen][samples.owner, None]
     place = np.where(samples.present, (first + samples.rank).ravel(), 0)
-    return x.reshape(-1, *sample.event).repeat(counts, 0)[place]
+    x = x.reshape(-1, *sample.event).repeat(counts, 0)[place]
+    return within_half_a_turn(x) if isinstance(samples.fits.family.support, Circle) else x
 
 
 def _require_same_fit(mode: Mode, fits: FitResult, refits: FitResult) -> None:
@@ -57,7 +60,8 @@ def _pvalues(
     """The share of the lanes that are as extreme as the first, which is the data's own."""
     observed, known = found[0], np.count_nonzero(~np.isnan(found), 0)
     # Counts give the same statistic again and again, but for rounding.
-    near = np.finfo(found.dtype).eps ** 0.5 * (1 + np.abs(np.nan_to_num(observed)))
+    eps = np.finfo(found.dtype).eps
+    near = eps**0.5 * np.abs(np.nan_to_num(observed)) + 16 * eps
     extreme = np.count_nonzero(found >= observed - near, 0)
     if both_sides:
         extreme = 2 * np.minimum(extreme, np.count_nonzero(found <= observed + near, 0))
