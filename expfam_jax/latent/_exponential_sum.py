@@ -74,12 +74,11 @@ class ExponentialSum(Unframed):
         return _log_density(first, second, x)
 
     def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
-        mean = rows.weigh(rows.x).sum() / setting.n
+        mean = jnp.average(rows.x, weights=rows.weight)  # these may be a sample of the rows
         shares = jnp.asarray(_SPLITS if self.rate2 is None else _SCALES, mean.dtype)
         share = shares[index % len(shares)] / (1 + index // len(shares))
-        return -1 / (mean * jnp.stack([share, 1 - share])[: self.layout.size]), setting.frame.shift[
-            None
-        ]
+        means = mean * jnp.stack([share, 1 - share])[: self.layout.size]
+        return -1 / means, setting.frame.shift[None]
 
     def predictions(self, at: At, rows: Rows) -> Float[Array, "n 2"]:
         """The expected two parts of each sum."""
