@@ -10,7 +10,7 @@ import pytest
 from scipy import special, stats
 
 import expfam_jax as ef
-from expfam_jax.latent import search
+from expfam_jax.numerics import backend
 from tests.checks import assert_close
 
 F, L, Status = ef.families, ef.latent, ef.Status
@@ -62,7 +62,7 @@ def test_groups_with_a_bad_one(rng):
 
 @pytest.mark.parametrize("shape", [(40_000,), (300, 256)])
 def test_large_jobs_thin_their_restarts_and_reach_the_same_maximum(rng, shape, monkeypatch, capsys):
-    monkeypatch.setattr(search, "_WORK_IN_A_CALL", 0)
+    monkeypatch.setattr(backend, "CPU", backend.CPU._replace(work_in_a_call=0))
     x = counts(rng, shape)
     result = ef.em(COUNTS, x)
     values, weights = np.unique(x.reshape(-1, shape[-1])[0], return_counts=True)
