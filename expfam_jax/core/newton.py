@@ -401,7 +401,8 @@ def minimize_from_host(
 
     The work is in float64. Whatever else `objective` gave at the last accepted point is returned.
     """
-    rules: Any = _Rules(None, free, np.full(1, tolerance, float), np.int32(max_iter), float(polish))
+    numbers: Any = free, np.full(1, tolerance, float), np.int32(max_iter), float(polish)
+    rules = _Rules(None, *numbers)
     with jax.enable_x64(True):
         state = jax.device_get(jax.jit(_begin)(rules, start, np.ones(1, bool)))
     point, kept = start, None

@@ -72,7 +72,7 @@ def examine(
     causes.append(("y", _outside(family, data.trials is not None), ~possible))
     bad = np.flatnonzero(kept & np.any([flags for *_, flags in causes], axis=0))
     if not len(bad):
-        return bad, no_bad_row(mode, rows, kept.any())
+        return bad, no_bad_row(mode, rows, bool(kept.any()))
     role, cause = next((role, cause) for role, cause, flags in causes if flags[bad[0]])
     value = np.squeeze(numbers[role][bad[0]])
     return bad, f"{role} is {value}, {cause}."

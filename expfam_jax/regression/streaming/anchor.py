@@ -15,9 +15,8 @@ from expfam_jax.core.tiles import Runs
 from expfam_jax.regression import barrier, stages
 from expfam_jax.regression.block import Block, Data, Given, model_of
 from expfam_jax.regression.models import Declared
-from expfam_jax.regression.solution import Solution
 from expfam_jax.regression.streaming.census import Sample, pick
-from expfam_jax.regression.streaming.passes import Job, Passes, Span
+from expfam_jax.regression.streaming.passes import Job, OnHost, Passes, Span
 
 _EASING = 0.05
 
@@ -28,7 +27,7 @@ class Anchor(NamedTuple):
     The kernels see only `basis`, a change of the design's columns, in which the step is `turn` u.
     """
 
-    solution: Solution  # with no axis of fits
+    solution: OnHost
     data: Data  # the sample as it was fitted
     limit: Int[np.ndarray, "m outcomes"] | None
     basis: Float[np.ndarray, "p p"]
@@ -54,7 +53,7 @@ class Anchor(NamedTuple):
         return np.pad(held, [(0, next_power(2, len(held)) - len(held)), (0, 0)])
 
 
-def _is_sound(solution: Solution) -> bool:
+def _is_sound(solution: OnHost) -> bool:
     return bool(solution.status < Status.IMPRECISE and np.isfinite(solution.root).all())
 
 
@@ -62,7 +61,7 @@ def one_run(rows: int, labels: Labels) -> Arrangement:
     return Arrangement(Runs(np.array([rows])), rows, labels)
 
 
-def _solve(passes: Passes, data: Data, given: Given) -> tuple[Solution, Any]:
+def _solve(passes: Passes, data: Data, given: Given) -> tuple[OnHost, Any]:
     table = one_run(len(data.x), Labels()).table(passes.mode, data, (), data.x.shape[1])
     with jax.enable_x64(passes.mode.dtype.itemsize == 8):
         found = stages.solve(passes.plan, table, flatten(passes.mode, given, ()))

@@ -63,7 +63,8 @@ def _count(block: Block, data: Data, given: Given) -> tuple[Any, ...]:
     kind = jnp.where(rows.kept, kind, -1)
     member = (kind == jnp.arange(kinds)[:, None]).astype(rows.x.dtype)
     cells = jnp.column_stack([member.sum(1), member @ (rows.x != 0).astype(member.dtype)])
-    count = _Count(fit.n, rows.weigh(1).sum(), rows.weigh(rows.t).sum(1, keepdims=True), cells)
+    mass = rows.weigh(jnp.ones_like(rows.t[0])).sum()
+    count = _Count(fit.n, mass, rows.weigh(rows.t).sum(1, keepdims=True), cells)
     # One row's values, which a constant column has in every row.
     first = rows.x[rows.kept.argmax()]
     varies = member.sum(0) @ (rows.x != first).astype(member.dtype) > 0
@@ -86,7 +87,9 @@ def _thinned(size: int, cells: np.ndarray, data: Data, *per_row: np.ndarray) -> 
 def take_census(passes: Passes) -> Census:
     """It raises for bad data."""
     size, random, rows = sample_size(passes), draws(), 0
-    totals, marks, constants, head, parts, held = None, None, None, [], [], 0
+    totals, marks, constants, held = None, None, None, 0
+    head: list[Data] = []
+    parts: list[Any] = []
     for piece, in_fit, [(bad, count, kind, constant)] in passes.map(Job(_count)):
         if bad:
             raise ValueError(passes.explain(piece))

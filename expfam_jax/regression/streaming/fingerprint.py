@@ -35,8 +35,10 @@ def fingerprint(data: Data, draw: Float[np.ndarray, " n"]) -> tuple[Data, np.nda
     with np.errstate(all="ignore"):
         y, counts = responses(data, data.y.shape[1:])
         columns = jax.tree.map(finite, data._replace(x=None, weights=None, limit=None))
-        sums = jax.tree.map(lambda a: np.tensordot(draw - 0.5, a, 1), columns._replace(x=data.x))
-        return sums, (counts @ np.abs(finite(y))).reshape(data.y.shape[1:])
+        sums = jax.tree.map(
+            lambda a: np.einsum("n,n...", draw - 0.5, a), columns._replace(x=data.x)
+        )
+        return sums, np.einsum("n,ne", counts, np.abs(finite(y))).reshape(data.y.shape[1:])
 
 
 def as_table(sums: Data, size: np.ndarray) -> Data:

@@ -22,6 +22,8 @@ from expfam_jax.regression.streaming.source import Reader
 
 PIECE = 2**20  # numbers in a piece, about
 
+OnHost = Any  # a `Solution` of one fit, in NumPy and with no axis of fits
+
 # The directions that a separated fit leaves unidentified, scaled as in a `Solution`'s root.
 Span = Float[Any, "held d"]
 
@@ -109,10 +111,10 @@ class Passes:
                 f"{list(inputs.names)}, with y shaped {inputs.data.y.shape}."
             )
         data, ones = inputs.data, np.broadcast_to(1.0, inputs.rows)
-        if self.bare:  # 0 · x keeps the rows that have a gap in x marked
-            with np.errstate(invalid="ignore"):
-                data = data._replace(x=1 + (data.x @ np.zeros(data.x.shape[1]))[:, None])
-        return data._replace(weights=ones if data.weights is None else data.weights)
+        if self.bare:  # a row with a gap in x must stay out
+            data = data._replace(x=np.where(np.isnan(data.x).any(1, keepdims=True), np.nan, 1))
+        offset = np.broadcast_to(0.0, (inputs.rows, 1)) if data.offset is None else data.offset
+        return data._replace(weights=ones if data.weights is None else data.weights, offset=offset)
 
     def _pieces(self) -> Iterator[Piece]:
         length = next_power(2, max(PIECE / self.predictors / max(len(self.names), 8) / 1.5, 256))
@@ -121,9 +123,8 @@ class Passes:
             inputs = self.read(chunk)
             data, done = self._rows_of(start, inputs), 0
             while count := min(inputs.rows - done, length - piece.rows):
-                for target, part in zip(piece.data, data, strict=True):
-                    if part is not None:
-                        target[piece.rows : piece.rows + count] = part[done : done + count]
+                for target, part in zip(*map(jax.tree.leaves, (piece.data, data)), strict=True):
+                    target[piece.rows : piece.rows + count] = part[done : done + count]
                 piece, done = piece._replace(rows=piece.rows + count), done + count
                 if piece.rows == length:
                     yield piece

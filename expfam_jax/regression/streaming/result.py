@@ -17,10 +17,9 @@ from expfam_jax.regression.block import Block, Data, Given
 from expfam_jax.regression.measures import Measures
 from expfam_jax.regression.problem import Description, Problem
 from expfam_jax.regression.result import GLMResult
-from expfam_jax.regression.solution import Solution
 from expfam_jax.regression.streaming import census, fingerprint
 from expfam_jax.regression.streaming.anchor import one_run
-from expfam_jax.regression.streaming.passes import Job, Passes
+from expfam_jax.regression.streaming.passes import Job, OnHost, Passes
 from expfam_jax.regression.streaming.search import search
 
 
@@ -39,7 +38,7 @@ class Rereading:
     """What is computed on first use. It is compared by identity, and so can be a static field."""
 
     def __init__(
-        self, passes: Passes, about: Description, solution: Solution, counted: census.Census
+        self, passes: Passes, about: Description, solution: OnHost, counted: census.Census
     ) -> None:
         self._passes: Passes | None = passes
         self.about, self.solution = about, solution

@@ -15,7 +15,7 @@ from expfam_jax.regression.block import Block, Data, Given
 from expfam_jax.regression.solution import Solution, row_lengths
 from expfam_jax.regression.streaming.anchor import Anchor, drop_anchor
 from expfam_jax.regression.streaming.census import Census
-from expfam_jax.regression.streaming.passes import Job, Passes
+from expfam_jax.regression.streaming.passes import Job, OnHost, Passes
 from expfam_jax.regression.streaming.survey import survey
 
 _MAX_SURVEYS = 16
@@ -33,7 +33,7 @@ def _expand(
     block: Block, data: Data, given: Given, origin: Array, basis: Array, near: Array, step: Array
 ) -> _Sums:
     fit = block.fit.without_spent_rows()
-    rows = fit.rows.replace(x=jnp.where(fit.rows.kept[:, None], fit.rows.x, 0))
+    rows: Any = fit.rows.replace(x=jnp.where(fit.rows.kept[:, None], fit.rows.x, 0))
     fit = fit._replace(
         rows=rows.replace(x=rows.x @ basis, offset=rows.offset + rows.predict(origin))
     )
@@ -91,7 +91,9 @@ class _Objective:
             coarse = np.finfo(self.passes.mode.dtype).eps / np.finfo(float).eps
             size = coarse * (1 + abs(value) + self.n * anchor.rounding**2)
             rounding = coarse * (1 + anchor.rounding) * np.sqrt(np.abs(np.diag(hessian)))
-        at = (np.asarray(a, float)[..., None] for a in (value, gradient, hessian, size, rounding))
+        at: Any = (
+            np.asarray(a, float)[..., None] for a in (value, gradient, hessian, size, rounding)
+        )
         return newton.Expansion(*at), sums._replace(information=information)
 
 
@@ -116,9 +118,9 @@ def _climb(objective: _Objective) -> Solution:
         max_iter=int(given.max_iter),
         polish=0 if estimated else scoring.POLISH / 2,
     )
-    if np.isinf(found.decrement):
+    if found.decrement == np.inf:
         return _without_numbers(s, Status.MAX_ITER, n)
-    point, rows = objective.point(found.point[:, 0]), n * objective.anchor.unit
+    point, rows = objective.point(np.asarray(found.point)[:, 0]), n * objective.anchor.unit
     with jax.enable_x64(True):
         frame = objective.frame * np.sqrt(float(given.dispersion) / rows)
         root, stderr, inflation = jax.device_get(_errors(frame, sums.information, s.free))
@@ -146,7 +148,7 @@ def _climb(objective: _Objective) -> Solution:
     return Solution(*(np.asarray(a, like.dtype) for a, like in zip(changed, s, strict=True)))
 
 
-def search(passes: Passes, census: Census) -> tuple[Solution, Anchor, Passes]:
+def search(passes: Passes, census: Census) -> tuple[OnHost, Anchor, Passes]:
     """The solution, the sample's that it rests on, and passes that know the rows at infinity."""
     sample: Any = census.sample
     for _ in range(_MAX_SURVEYS):
