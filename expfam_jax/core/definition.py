@@ -20,7 +20,7 @@ from expfam_jax.numerics.linalg import Matrix, Vector
 
 MAX_DENSE = 2048  # parameters: past this, a dense Hessian and its temporaries outgrow a gigabyte
 
-ParameterRange = Literal["positive", "probability", "covariance"]
+ParameterRange = Literal["positive", "probability", "covariance", "angle"]
 _Limit = Callable[[PyTree], dict[str, Any]]
 
 
@@ -279,7 +279,9 @@ class Definition:
     def in_range(self, params: Params) -> Bool[Array, ""]:
         """Whether no named parameter lies outside the closure of its declared range."""
         inside = jnp.asarray(True)
-        for name, kind in (pair for pair in self.ranges if pair[0] in params):
+        for name, kind in (
+            pair for pair in self.ranges if pair[0] in params and pair[1] != "angle"
+        ):
             value = jnp.diagonal(params[name]) if kind == "covariance" else params[name]
             inside &= ~((value < 0) | (value > 1) & (kind == "probability")).any()
         return inside

@@ -73,7 +73,7 @@ class Family:
         to_params: η to a dict of named parameters.
         to_natural: its inverse, which takes them as keywords.
         ranges: for a named parameter, "positive", "probability" or "covariance". Its confidence
-            intervals then stay in that range.
+            intervals then stay in that range. An "angle" is known only up to whole turns.
         exposure: m(x), for the family h(x) exp(m(x) (⟨η, T(x)⟩ − A(η))), in which a row is the
             mean of m(x) trials.
         start: an η in the domain, or a function from the mean of T to an η near the answer.

@@ -51,7 +51,7 @@ def von_mises() -> Family:
             concentration * jnp.cos(loc),
             concentration * jnp.sin(loc),
         ),
-        ranges={"concentration": "positive"},
+        ranges={"loc": "angle", "concentration": "positive"},
         start=_start,
         minimal=True,
         boundary=Boundary.constant_data(lambda t: _params(t) | {"concentration": jnp.inf}),

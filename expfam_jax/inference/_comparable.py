@@ -12,7 +12,7 @@ from expfam_jax.core.definition import Definition
 from expfam_jax.core.family import Family
 from expfam_jax.core.measure import has_atom
 from expfam_jax.core.status import Status
-from expfam_jax.core.support import Circle, Support
+from expfam_jax.core.support import Support
 from expfam_jax.latent.result import EMResult
 from expfam_jax.mle.result import FitResult
 from expfam_jax.regression.result import GLMResult
@@ -65,7 +65,7 @@ def same_kind(first: Family, second: Family) -> bool:
 
 def is_angle(family: Family, name: str) -> bool:
     """Whether a named parameter is known only up to whole turns."""
-    return name == "loc" and isinstance(family.support, Circle)
+    return (name, "angle") in family.definition.ranges
 
 
 def within_half_a_turn(angle: Any) -> Any:

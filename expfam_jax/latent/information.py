@@ -95,7 +95,7 @@ def at_an_end(model: Model, params: Params) -> dict[str, Bool[Array, "..."]]:
     return {
         name: (params[name] == 0) | (params[name] == 1) & (kind == "probability")
         for name, kind in model.ranges.items()
-        if name in params and kind != "covariance"
+        if name in params and kind in ("positive", "probability")
     }
 
 

@@ -123,7 +123,7 @@ def _on_the_edge(model: Model, params: Params) -> Params:
         own = name in model.probabilities
         if (
             name in params
-            and kind != "covariance"
+            and kind in ("positive", "probability")
             and (own or kind == "probability" or bounded(model).all())
         ):
             value, least = params[name], near * (100 * of_probabilities if own else of_means)

@@ -184,7 +184,8 @@ def read_params(mode: Mode, model: Model, params: Any, role: str) -> Batched:
                 raise ValueError(f"{role}[{name!r}] must hold probabilities that add up to 1.")
         for name, kind in model.ranges.items():
             value = np.asarray(found.get(name, 0))
-            if kind != "covariance" and ((value < 0) | (value > 1) & (kind == "probability")).any():
+            outside = (value < 0) | (value > 1) & (kind == "probability")
+            if kind in ("positive", "probability") and outside.any():
                 raise ValueError(f"{role}[{name!r}] is out of range: it must be {kind}.")
     return Batched(found, tuple(like.ndim for like in jax.tree.leaves(dict(shapes))))
 

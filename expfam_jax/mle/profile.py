@@ -15,7 +15,7 @@ from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import Defined, Definition, Layout, ravel
 from expfam_jax.core.problem import publish
 from expfam_jax.core.status import Status, warn_of_some
-from expfam_jax.core.support import Circle, Sphere
+from expfam_jax.core.support import Sphere
 from expfam_jax.mle.extremes import extreme
 from expfam_jax.mle.quantity import Quantity
 from expfam_jax.mle.region import PerFit, Region
@@ -54,8 +54,8 @@ def _beyond(estimate: PerFit, value: PerFit, root: PerFit) -> PerFit:
 def _kinds(definition: Definition, like: Params) -> dict[str, np.ndarray]:
     """Which entries of the named parameters are of each kind that needs its own care."""
     kinds: dict[str, Any] = dict(definition.ranges)
-    if isinstance(definition.support, Circle | Sphere):
-        kinds |= {"loc": "angle", "direction": "direction"}
+    if isinstance(definition.support, Sphere):
+        kinds["direction"] = "direction"
     entries = [
         "positive" if kinds.get(name) == "covariance" and len(set(index)) == 1 else kinds.get(name)
         for name, value in like.items()

@@ -76,10 +76,8 @@ def _of_plain_fits(function: Any, family: Family, fit: Fitted, null: PyTree) -> 
         named = {name: params[name] for name in null} if function is None else function(eta)
         return ravel(cast(named, fit.n))
 
-    if function is None and is_angle(family, "loc") and "loc" in null:
-        null = null | {
-            "loc": fit.params["loc"] + within_half_a_turn(null["loc"] - fit.params["loc"])
-        }
+    for name in (name for name in null if is_angle(family, name)) if function is None else ():
+        null = null | {name: fit.params[name] + within_half_a_turn(null[name] - fit.params[name])}
     value = jax.vmap(quantity)(fit.params, fit.eta)
     gap = (value - jax.vmap(ravel)(null)).T
     _, [gradients], covariance = linearise(quantity, family, fit)
