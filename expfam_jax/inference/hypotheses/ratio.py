@@ -38,8 +38,10 @@ def _has_free_size(result: AnyResult) -> bool:
     return isinstance(result, FitResult) and result.is_profile
 
 
-def _members(result: AnyResult) -> int:
-    return result.model.k if isinstance(result, EMResult) else 1
+def _members(result: AnyResult) -> tuple[int, bool]:
+    """How many there are, and whether they form a chain."""
+    k = result.model.k if isinstance(result, EMResult) else 1
+    return k, k > 1 and result.model.has_sequences  # type: ignore[union-attr]
 
 
 def _share_a_dispersion(mode: Mode, full: AnyResult, reduced: AnyResult) -> bool:
@@ -101,8 +103,8 @@ def _of_pair(mode: Mode, full: AnyResult, reduced: AnyResult) -> HypothesisTest:
         pvalue, usable = pvalue * np.nan, usable & False
         if not mode.traced:
             warn(
-                "Between different numbers of members or states the statistic is not χ², so the "
-                "p-value is NaN. Use compare, or refit both models to draws from the reduced one."
+                "Between different numbers of members, or a chain and a mixture, the statistic is "
+                "not χ², so the p-value is NaN. Use compare, or refit both to simulated rows."
             )
     elif _has_free_size(full) and family_of(reduced).name == "poisson" and not pooled:
         # The null is on the boundary, where the estimate of the size lies half of the time.
