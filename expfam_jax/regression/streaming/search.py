@@ -145,7 +145,7 @@ def _climb(objective: _Objective) -> Solution:
         penalty=objective.l2 @ point**2 / 2,
         error=error,
     )
-    return Solution(*(np.asarray(a, like.dtype) for a, like in zip(changed, s, strict=True)))
+    return s._make(np.asarray(a, like.dtype) for a, like in zip(changed, s, strict=True))
 
 
 def search(passes: Passes, census: Census) -> tuple[OnHost, Anchor, Passes]:
