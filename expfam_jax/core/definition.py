@@ -323,7 +323,7 @@ class Framed(NamedTuple):
         return self.family.definition.within(self.frame)
 
 
-def each(function: Callable[..., Any], family: Defined, *per_fit: PyTree) -> Any:
+def each_fit(function: Callable[..., Any], family: Defined, *per_fit: PyTree) -> Any:
     """`function(definition, ...)` for each fit of a block."""
     return jax.vmap(lambda family, *rest: function(family.definition, *rest))(family, *per_fit)
 

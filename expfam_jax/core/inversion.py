@@ -20,7 +20,7 @@ from expfam_jax.core.definition import (
     Framed,
     Layout,
     all_finite,
-    each,
+    each_fit,
     inner,
     ravel,
 )
@@ -174,17 +174,17 @@ def _solve_whole(problem: Problem, tol: ArrayLike, max_iter: ArrayLike) -> Solut
     allowed = tolerance(tol, count)
     on_edge = jnp.zeros_like(usable)
     if definition.boundary:
-        on_edge = each(lambda d, *data: d.boundary.reached(*data), family, target, low, high)
+        on_edge = each_fit(lambda d, *data: d.boundary.reached(*data), family, target, low, high)
     if definition.closed_form:
-        found = each(_by_closed_form, family, target, size, frame, allowed)
+        found = each_fit(_by_closed_form, family, target, size, frame, allowed)
     else:
         found = (search.on_curve if definition.curve else search.in_full)(
             problem, usable & ~on_edge, allowed, max_iter
         )
-    overflowed = (found.status == Status.CONVERGED) & ~each(_is_in_range, family, found)
+    overflowed = (found.status == Status.CONVERGED) & ~each_fit(_is_in_range, family, found)
     found = found._replace(status=jnp.where(overflowed, Status.IMPRECISE, found.status))
     if definition.boundary:
-        found = select(on_edge, each(_at_boundary, family, problem, found), found)
+        found = select(on_edge, each_fit(_at_boundary, family, problem, found), found)
     return found
 
 
@@ -244,7 +244,7 @@ def attach(problem: Problem, solution: Solution) -> Solution:
         return s._replace(local=eta, value=value, params=params, eta=published)
 
     family = Framed(problem.family, problem.frame)
-    attached = each(differentiable, family, problem.target, problem.frame, solution)
+    attached = each_fit(differentiable, family, problem.target, problem.frame, solution)
     return select(solution.status == Status.CONVERGED, attached, solution)
 
 

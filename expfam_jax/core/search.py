@@ -9,7 +9,7 @@ from jaxtyping import Array, ArrayLike, PyTree
 
 from expfam_jax.core import curves, newton, walls
 from expfam_jax.core.centring import Frame
-from expfam_jax.core.definition import Definition, Framed, Layout, each, expand, to_vectors
+from expfam_jax.core.definition import Definition, Framed, Layout, each_fit, expand, to_vectors
 from expfam_jax.core.gradients import nan_unless, select
 from expfam_jax.core.problem import Problem, Solution, publish
 from expfam_jax.core.start import choose_start, declared_start, find_anchor
@@ -47,7 +47,7 @@ def _begin(problem: Problem, layout: Layout) -> tuple[Vector, Any, Vector, Vecto
     """The start, whether it is known to be in the domain, and the free entries and their units."""
     family, definition = problem.family, problem.family.definition
     if definition.minimal and definition.start:
-        start = to_vectors(each(declared_start, family, problem.target))
+        start = to_vectors(each_fit(declared_start, family, problem.target))
         free = entrywise(lambda entry: jnp.ones(entry.shape, bool), start)
         return start, True, free, entrywise(jnp.ones_like, start)
 
@@ -60,7 +60,7 @@ def _begin(problem: Problem, layout: Layout) -> tuple[Vector, Any, Vector, Vecto
         trusted = anchor.found | (definition.start is not None)
         return trusted, start, layout.unravel(anchor.free), layout.unravel(anchor.scale)
 
-    trusted, *vectors = each(
+    trusted, *vectors = each_fit(
         search, family, problem.target, problem.frame, problem.low, problem.high
     )
     start, free, unit = map(to_vectors, vectors)
@@ -76,8 +76,8 @@ def _finish(problem: Problem, found: Solution, tolerance: Array) -> Solution:
         error = jnp.finfo(tolerance.dtype).eps * jnp.abs(found.value)
         rough = (error > 4 * tolerance) & (status != Status.NO_MLE)
         status = jnp.where(rough, Status.IMPRECISE, status)
-    params, eta = each(
-        publish, family, problem.frame, each(Definition.params, family, found.eta), found.eta
+    params, eta = each_fit(
+        publish, family, problem.frame, each_fit(Definition.params, family, found.eta), found.eta
     )
     return found._replace(status=status, params=params, eta=eta)
 
@@ -102,7 +102,7 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
     else:
 
         def partition(eta: Vector) -> Array:
-            return each(Definition.A, family, layout.from_vectors(eta))
+            return each_fit(Definition.A, family, layout.from_vectors(eta))
 
         run, on_wall = walls.minimize(minimize, partition, start, free, active, tolerance)
         limit = entrywise(
@@ -155,7 +155,9 @@ def on_curve(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayL
     no_mle = run.runaway & run.bounded & settled
     if curve.full.boundary:
         # Where the full family has an estimate, the likelihood is bounded on the curve too.
-        on_edge = each(lambda d, *data: d.full.boundary.reached(*data), family, target, low, high)
+        on_edge = each_fit(
+            lambda d, *data: d.full.boundary.reached(*data), family, target, low, high
+        )
         no_mle |= on_edge & started & ~run.converged & (run.n_iter < max_iter)
     status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status_of(run), Status.MAX_ITER))
     local, free = curve.layout.from_vectors(run.point), curve.layout.from_vectors(free)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 
 from expfam_jax.core import newton, walls
-from expfam_jax.core.definition import each, to_vectors
+from expfam_jax.core.definition import each_fit, to_vectors
 from expfam_jax.core.status import Status
 from expfam_jax.mle.quantity import Quantity, with_curvature
 from expfam_jax.mle.region import Mask, PerFit, Region, along
@@ -98,7 +98,9 @@ def _balance(
         )
 
     def partition(point: Vector) -> PerFit:
-        return each(lambda d, at: d.A(d.eta(at)), region.family, region.layout.from_vectors(point))
+        return each_fit(
+            lambda d, at: d.A(d.eta(at)), region.family, region.layout.from_vectors(point)
+        )
 
     # The last step is taken unseen, and an error along the edge counts only by its square.
     unit = jax.lax.rsqrt(region.fit.mass)

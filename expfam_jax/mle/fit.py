@@ -12,7 +12,7 @@ from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.chunks import Stream
-from expfam_jax.core.definition import Definition, Layout, each, inner
+from expfam_jax.core.definition import Definition, Layout, each_fit, inner
 from expfam_jax.core.family import Family, require_a_start, require_family
 from expfam_jax.core.gradients import gate
 from expfam_jax.core.measure import has_atom
@@ -61,13 +61,13 @@ def _fit_block(
     tol: Float[Array, ""],
     max_iter: Int[Array, ""],
 ) -> Fitted:
-    problem = Problem(family, *each(pose, family, moments, prior))
+    problem = Problem(family, *each_fit(pose, family, moments, prior))
     s = inversion.solve(problem, tol, max_iter)
     if traced:
         family, moments, prior = gate(s.status == Status.CONVERGED, (family, moments, prior))
-        problem = Problem(family, *each(pose, family, moments, prior))
+        problem = Problem(family, *each_fit(pose, family, moments, prior))
         s = inversion.attach(problem, s)
-    log_likelihood = each(_log_likelihood, family, moments, problem.target, problem.frame, s)
+    log_likelihood = each_fit(_log_likelihood, family, moments, problem.target, problem.frame, s)
     definition = family.definition
     solves_for_mean = definition.closed_form or definition.minimal and definition.steep
     return Fitted(

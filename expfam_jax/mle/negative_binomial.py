@@ -32,6 +32,7 @@ from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import Sample
 from expfam_jax.mle.uncertainty import Fitted
 from expfam_jax.numerics.refine import as_root
+from expfam_jax.numerics.slopes import with_curvature, with_slope
 from expfam_jax.numerics.special.poisson import overdispersion_gain
 
 _Rows = Float[Array, "fits n"]
@@ -43,18 +44,9 @@ def _loss(alpha: _PerFit, x: _Rows, share: _Rows, mean: _PerFit) -> _PerFit:
     return -(share * overdispersion_gain(x, mean[:, None], alpha[:, None])).sum(1)
 
 
-def _with_slope(alpha: _PerFit, *data: Array) -> tuple[_PerFit, _PerFit]:
-    return jax.jvp(lambda alpha: _loss(alpha, *data), (alpha,), (jnp.ones_like(alpha),))
-
-
-def _with_curvature(alpha: _PerFit, *data: Array) -> tuple[_PerFit, _PerFit, _PerFit]:
-    both, slopes = jax.jvp(lambda a: _with_slope(a, *data), (alpha,), (jnp.ones_like(alpha),))
-    return *both, slopes[1]
-
-
 def _expansion(data: tuple[Array, ...], point: list[_PerFit]) -> newton.Expansion:
     [alpha], mean = point, data[-1]
-    value, slope, curvature = _with_curvature(alpha, *data)
+    value, slope, curvature = with_curvature(lambda alpha: _loss(alpha, *data), alpha)
     # Far above the minimum the loss is concave. There the step is cut to most of the way to 0.
     reach = jnp.where(slope > 0, 0.8 * alpha, 4 * alpha + 1 / mean)
     curvature = jnp.maximum(curvature, jnp.abs(slope) / reach)
@@ -101,8 +93,8 @@ def _fit_block(
     if traced:
         weight, *data = prepare(gate(status == Status.CONVERGED, rows))
         count, (x, share, mean) = jnp.where(valid, weight, count), data
-        alpha = as_root(lambda alpha: _with_slope(alpha, *data)[1], alpha)
-    curvature = _with_curvature(alpha, x, share, mean)[2]
+        alpha = as_root(lambda alpha: with_slope(lambda a: _loss(a, *data), alpha)[1], alpha)
+    curvature = with_curvature(lambda alpha: _loss(alpha, x, share, mean), alpha)[2]
     size = jnp.where(exists, 1 / alpha, jnp.where(mean > 0, jnp.inf, jnp.nan))
     errors = OrderedDict(
         mean=jnp.sqrt(mean * (1 + mean / size) / count),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PyTree
 
-from expfam_jax.core.definition import Defined, Definition, each, to_vectors
+from expfam_jax.core.definition import Defined, Definition, each_fit, to_vectors
 from expfam_jax.mle.region import PerFit, Region
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Matrix, Vector, entrywise
@@ -24,7 +24,7 @@ class Quantity(NamedTuple):
     probability: Bool[Array, ""]
 
     def at(self, region: Region, point: Vector) -> PerFit:
-        return each(self.function, region.family, region.layout.from_vectors(point), self.given)
+        return each_fit(self.function, region.family, region.layout.from_vectors(point), self.given)
 
     def gradient(self, region: Region, point: Vector) -> tuple[PerFit, Vector]:
         def on_one(family: Defined, point: PyTree, given: PyTree) -> PyTree:

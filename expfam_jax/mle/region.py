@@ -15,7 +15,7 @@ from expfam_jax.core.definition import (
     Definition,
     Framed,
     Layout,
-    each,
+    each_fit,
     expand,
     inner,
     to_vectors,
@@ -66,13 +66,13 @@ class Region:
         self.may_have_poles = not (vouched or self.definition.curve)
         self.target = fit.target
         if self.target is None:
-            self.target = each(lambda d, eta: jax.grad(d.A)(eta), self.family, fit.local)
+            self.target = each_fit(lambda d, eta: jax.grad(d.A)(eta), self.family, fit.local)
         self._loss = jax.jit(self._expand)  # to be traced once
         self.top = self._loss(self.centre)
 
     def _expand(self, point: Vector) -> Expansion:
         value, slope, bend = expand(self.family, self.layout, point, curves.objective, self.target)
-        size = each(_size, self.family, self.layout.from_vectors(point), self.target)
+        size = each_fit(_size, self.family, self.layout.from_vectors(point), self.target)
         return Expansion(value, slope, bend, jnp.abs(value) + 2 * size)
 
     def rise(self, point: Vector) -> Expansion:

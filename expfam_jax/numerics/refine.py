@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
+
+from expfam_jax.numerics.slopes import with_slope
 
 _MAX_STEPS = 30  # reached only where rounding makes the steps wander
 
@@ -32,7 +33,7 @@ def refine(function: Callable[[_Number], _Number], start: _Number) -> _Number:
 
     def step(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         count, x, _ = state
-        value, slope = lax.stop_gradient(jax.jvp(function, (x,), (jnp.ones_like(x),)))
+        value, slope = lax.stop_gradient(with_slope(function, x))
         return count + 1, x - value / slope, x
 
     def moving(state: tuple[Array, Array, Array]) -> Array:

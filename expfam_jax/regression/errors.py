@@ -13,9 +13,9 @@ from expfam_jax.core.sharding import pooled
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import triangular
 from expfam_jax.numerics.refine import refine
+from expfam_jax.numerics.slopes import with_slope
 from expfam_jax.regression import scoring
 from expfam_jax.regression.block import Block, Data, Given, Method, Plan, prepare
-from expfam_jax.regression.models import with_slope
 from expfam_jax.regression.solution import Solution, row_lengths, silence
 
 Covariance = Literal["model", "hc0", "hc1", "hc3"]

@@ -13,9 +13,9 @@ from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import backend, triangular
 from expfam_jax.numerics.refine import as_root
+from expfam_jax.numerics.slopes import with_curvature, with_slope
 from expfam_jax.regression import scoring, size
 from expfam_jax.regression.block import Data, Fit, Given, Plan, prepare
-from expfam_jax.regression.models import with_curvature, with_slope
 from expfam_jax.regression.rotation import coordinates, rotate
 from expfam_jax.regression.scoring import Free, Points, Run
 from expfam_jax.regression.solution import Solution, measure, publish

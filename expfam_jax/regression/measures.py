@@ -10,10 +10,10 @@ from expfam_jax.core.blocks import each
 from expfam_jax.core.form import MeanForm
 from expfam_jax.core.gradients import differentiable, select
 from expfam_jax.core.sharding import pooled
+from expfam_jax.numerics.slopes import with_slope
 from expfam_jax.regression import errors
 from expfam_jax.regression.block import Block, Data, Given, Plan, prepare
 from expfam_jax.regression.errors import Options
-from expfam_jax.regression.models import with_slope
 from expfam_jax.regression.solution import Solution
 
 Residual = Literal["deviance", "pearson", "response", "working"]

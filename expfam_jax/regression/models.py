@@ -19,6 +19,7 @@ from expfam_jax.core.definition import ravel
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Mean, MeanForm
 from expfam_jax.core.inversion import closed_fit
+from expfam_jax.numerics.slopes import with_curvature, with_slope
 from expfam_jax.regression.links import LINKS, Link
 from expfam_jax.regression.reach import Reach
 
@@ -28,16 +29,6 @@ Limit = Int[Array, "outcomes n"] | None  # the sign of each logit that has gone 
 LinkChoice = str | Callable[[Array], Array] | None  # None is η itself
 
 _STATIC = {"static": True}
-
-
-def with_slope(function: Callable[[Array], Any], at: Array) -> tuple[Any, Any]:
-    """The value and derivative of a function that works entry by entry."""
-    return jax.jvp(function, (at,), (jnp.ones_like(at),))
-
-
-def with_curvature(function: Callable[[Array], Any], at: Array) -> tuple[Any, Any, Any]:
-    (value, slope), (_, curvature) = with_slope(lambda z: with_slope(function, z), at)
-    return value, slope, curvature
 
 
 class Centre(NamedTuple):

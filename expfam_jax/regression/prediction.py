@@ -15,9 +15,9 @@ from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.runs import take
 from expfam_jax.mle.result import Estimate
+from expfam_jax.numerics.slopes import with_slope
 from expfam_jax.regression import limits, reading, stages
 from expfam_jax.regression.block import Data, Given, Model, Plan, explore
-from expfam_jax.regression.models import with_slope
 from expfam_jax.regression.problem import Problem
 from expfam_jax.regression.separation import UNDETERMINED
 from expfam_jax.regression.solution import Solution, row_lengths

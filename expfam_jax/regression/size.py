@@ -16,11 +16,11 @@ from expfam_jax.core.gradients import select
 from expfam_jax.core.sharding import pooled
 from expfam_jax.families import negative_binomial
 from expfam_jax.numerics.loops import anywhere
+from expfam_jax.numerics.slopes import with_curvature, with_slope
 from expfam_jax.numerics.special.poisson import overdispersion_gain
 from expfam_jax.regression import scoring
 from expfam_jax.regression.barrier import Search
 from expfam_jax.regression.block import Fit, Method, Plan
-from expfam_jax.regression.models import with_curvature, with_slope
 from expfam_jax.regression.rows import Rows
 from expfam_jax.regression.scoring import Free, PerFit, Points, Run
 

@@ -15,7 +15,7 @@ from expfam_jax.core import intake, inversion
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame, Params
-from expfam_jax.core.definition import Curve, Defined, Definition, Layout, each, to_vectors
+from expfam_jax.core.definition import Curve, Defined, Definition, Layout, each_fit, to_vectors
 from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.core.mode import Mode
@@ -138,17 +138,17 @@ def _null_point(region: Region, family: Defined, null: Params) -> tuple[PyTree, 
     def in_frame(definition: Definition, frame: Frame, own: Params, null: Params) -> Params:
         return definition.carry(OrderedDict(own | null), frame.inverse())
 
-    local = dict(each(in_frame, family, fit.frame, fit.params, null))
+    local = dict(each_fit(in_frame, family, fit.frame, fit.params, null))
     if len(null) == len(local):
-        return each(Definition.natural, region.family, local), 0
+        return each_fit(Definition.natural, region.family, local), 0
     held, free = ({k: a for k, a in local.items() if (k in null) == way} for way in (True, False))
-    layout = Layout.of(each(_changes, family, free), batch_ndim=1)
+    layout = Layout.of(each_fit(_changes, family, free), batch_ndim=1)
     curve = _Held(family, fit.frame, held, free, layout)
     zero = jnp.zeros_like(fit.mass)
     size, mass = jax.tree.map(jnp.abs, region.target), jnp.where(region.exists, fit.mass, 0)
     problem = Problem(curve, region.target, size, Frame(zero, zero + 1), zero, zero + 1, mass)
     s = inversion.solve(problem, inversion.default_tol(zero.dtype), inversion.DEFAULT_MAX_ITER)
-    point = nan_unless(s.status == Status.CONVERGED, each(Definition.eta, curve, s.local))
+    point = nan_unless(s.status == Status.CONVERGED, each_fit(Definition.eta, curve, s.local))
     return point, layout.size
 
 

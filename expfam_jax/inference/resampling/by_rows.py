@@ -12,7 +12,7 @@ from expfam_jax.core import calculus, inversion, measure
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched
 from expfam_jax.core.centring import Frame
-from expfam_jax.core.definition import Definition, each
+from expfam_jax.core.definition import Definition, each_fit
 from expfam_jax.core.family import Family
 from expfam_jax.core.labels import Axis, Labels
 from expfam_jax.core.mode import Mode
@@ -32,7 +32,7 @@ def _draw(lanes: int, family: Family, *per_tile: Any) -> Float[Array, "tiles lan
         x = frame.shift + frame.scale * x
         return measure.held_within(definition.support, x)  # type: ignore[arg-type]
 
-    return each(one, family, *per_tile)
+    return each_fit(one, family, *per_tile)
 
 
 class Samples:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from expfam_jax.core import calculus, inversion, measure
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import layout_of, reshape_batch
-from expfam_jax.core.definition import Definition, each
+from expfam_jax.core.definition import Definition, each_fit
 from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import select
 from expfam_jax.core.mode import Mode
@@ -85,7 +85,7 @@ def _resample(
     family: Family, fit: Fitted, streams: Int[Array, "units 2"], key: Key, settings: Any
 ) -> Refits:
     keys = jax.vmap(lambda pair: random.fold_in(random.fold_in(key, pair[0]), pair[1]))(streams)
-    lanes = reshape_batch(each(_pose, family, fit, keys), 2, (len(keys) * _LANES,))
+    lanes = reshape_batch(each_fit(_pose, family, fit, keys), 2, (len(keys) * _LANES,))
     family = jax.tree.map(lambda leaf: leaf.repeat(_LANES), family)
     s = inversion.solve(Problem(family, *lanes), *settings)
     return reshape_batch(Refits(s.status, s.params, s.eta), 1, (len(keys), _LANES))

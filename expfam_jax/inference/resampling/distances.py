@@ -13,7 +13,7 @@ from expfam_jax.core import measure, tails
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.centring import Frame
-from expfam_jax.core.definition import Definition, each
+from expfam_jax.core.definition import Definition, each_fit
 from expfam_jax.core.family import Family
 from expfam_jax.inference._outcome import has_supremum
 from expfam_jax.inference.resampling.by_rows import TILE, Samples
@@ -76,7 +76,7 @@ def _of_tiles(
         terms = jnp.where(rank < jnp.round(fit[2]), terms, 0)
         return terms.max() if statistic == "ks" else add_along(terms, 0)
 
-    return each(one, family, fit, *rows)
+    return each_fit(one, family, fit, *rows)
 
 
 def _pick(source: PyTree, owner: Int[np.ndarray, " tiles"], *rows: Any) -> tuple[PyTree, ...]:

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from expfam_jax.core.calculus import on_tangent
-from expfam_jax.core.definition import Defined, Definition, Layout, each, ravel
+from expfam_jax.core.definition import Defined, Definition, Layout, each_fit, ravel
 from expfam_jax.core.problem import publish
 from expfam_jax.mle.uncertainty import Fitted
 from expfam_jax.numerics import linalg
@@ -42,7 +42,7 @@ def acceleration(function: Callable[..., Any] | None, family: Defined, fit: Fitt
     """Efron's, for a function of η or else the named parameters: a sixth of the skewness of the
     score, along the direction in which the quantity is hardest to estimate.
     """
-    return each(lambda definition, fit: _acceleration(function, definition, fit), family, fit)
+    return each_fit(lambda definition, fit: _acceleration(function, definition, fit), family, fit)
 
 
 def _at_shares(
