@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -40,8 +41,8 @@ class Repeated:
 
     def __init__(self, draw: Callable[..., np.ndarray], gigabytes: float) -> None:
         rng, self.passes = np.random.default_rng(0), 0
-        self.count = max(1, round(gigabytes * 1e9 / 8 / CHUNK))
-        self.chunks = [draw(rng, CHUNK).astype(float) for _ in range(min(self.count, 4))]
+        self.chunks = [draw(rng, CHUNK).astype(float) for _ in range(4)]
+        self.count = max(1, round(gigabytes * 1e9 / self.chunks[0].nbytes))
 
     def __iter__(self) -> Iterator[np.ndarray]:
         self.passes += 1
@@ -55,7 +56,7 @@ def report(name: str, fit: Callable[[], Any], source: Repeated) -> None:
         1 if sys.platform == "darwin" else 1024
     )
     print(
-        f"{name}: {result.n * 8e-9:.2f} GB, {ef.Status(int(result.status)).name}, "
+        f"{name}: {source.count * source.chunks[0].nbytes / 1e9:.2f} GB, {ef.Status(int(result.status)).name}, "
         f"{source.passes} passes, {time.perf_counter() - began:.1f} s, peak {peak / 1e9:.2f} GB"
     )
 
@@ -79,18 +80,42 @@ def em_stream(size: float) -> None:
     report("em, two normals", lambda: ef.em(MIXTURE, ef.Chunks(source)), source)
 
 
+def counts(rng: np.random.Generator, rows: int) -> np.ndarray:
+    """Each row holds a column of ones, two more columns, and a Poisson response."""
+    table = rng.standard_normal((rows, 4), np.float32)
+    table[:, 0] = 1
+    table[:, 3] = rng.poisson(np.exp(table[:, :3] @ np.float32([0.5, 0.2, -0.3])))
+    return table
+
+
+def regress(rows: Any) -> ef.GLMResult:
+    poisson = ef.families.poisson()
+    if not isinstance(rows, ef.Chunks):
+        return ef.glm(poisson, rows[:, :3], rows[:, 3])
+    return ef.glm(poisson, ef.Chunks(lambda: ((a[:, :3], a[:, 3]) for a in rows)))
+
+
+def glm_stream(size: float) -> None:
+    source = Repeated(counts, 16 * size)
+    report("glm, Poisson", lambda: regress(ef.Chunks(source)), source)
+
+
+def distance(found: Any, exact: Any) -> float:
+    """The greatest, in standard errors."""
+    field = "coef" if isinstance(exact, ef.GLMResult) else "params"
+    parts = jax.device_get((getattr(found, field), getattr(exact, field), exact.stderr))
+    return max(jax.tree.leaves(jax.tree.map(lambda a, b, e: np.max(abs(a - b) / e), *parts)))
+
+
 def compare(name: str, verb: Callable[[Any], Any], x: np.ndarray) -> None:
     """The same float32 rows go in as NumPy arrays, for float64, and as JAX arrays."""
     parts = np.split(x, range(CHUNK, len(x), CHUNK))
     exact = verb(ef.Chunks(parts))
     for way, rows in [("streamed", ef.Chunks(lambda: map(jnp.asarray, parts))), ("in memory", x)]:
         found = verb(rows if way == "streamed" else jnp.asarray(rows))
-        gaps = [
-            abs(np.asarray(found.params[k]) - exact.params[k]) / e for k, e in exact.stderr.items()
-        ]
         print(
             f"{name}, {len(x):,} rows in float32, {way}: {ef.Status(int(found.status)).name}, "
-            f"{max(map(np.max, gaps)):.4f} standard errors from float64"
+            f"{distance(found, exact):.4f} standard errors from float64"
         )
 
 
@@ -100,12 +125,19 @@ def fit_float32(size: float) -> None:
     compare("fit, normal", lambda x: ef.fit(ef.families.normal(), x), two_normals(rng, rows))
 
 
+def glm_float32(size: float) -> None:
+    compare("glm, Poisson", regress, counts(np.random.default_rng(0), int(1e8 * size)))
+
+
 def em_float32(size: float) -> None:
     x = two_normals(np.random.default_rng(0), int(1e8 * size))
     compare("em, two normals", lambda x: ef.em(MIXTURE, x), x)
 
 
-JOBS = {job.__name__: job for job in (fit_stream, fit_file, em_stream, fit_float32, em_float32)}
+JOBS = {
+    job.__name__: job
+    for job in (fit_stream, fit_file, glm_stream, em_stream, fit_float32, glm_float32, em_float32)
+}
 
 
 def main() -> None:

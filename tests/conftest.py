@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -21,6 +22,7 @@ def pytest_configure(config):
 
     The settings go into the environment too, for the workers and any other processes.
     """
+    gc.set_threshold(200_000, 50, 1000)  # tracing makes many objects, and few cycles
     if config.getoption("--every-family"):
         return
     if jax.__version_info__ < (0, 11):  # its older emitters take a third less time
@@ -37,11 +39,10 @@ def pytest_configure(config):
     jax.config.update("jax_disable_most_optimizations", True)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def optimised():
-    """For modules that compute much, or that check what the compiler may do to rounding."""
+    """For tests that compute much, or that check what the compiler may do to rounding."""
     before = jax.config.read("jax_disable_most_optimizations")
-    jax.clear_caches()
     jax.config.update("jax_disable_most_optimizations", False)
     yield
     jax.config.update("jax_disable_most_optimizations", before)
@@ -77,3 +78,4 @@ def _release_compiled_code():
     yield
     if len(jax.extend.backend.get_backend().live_executables()) > 300:
         jax.clear_caches()
+        gc.collect()

@@ -119,13 +119,13 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
         # bound that a single other row would have shown. Otherwise only the data's range can tell.
         constant = jax.vmap(jnp.any)(problem.low == problem.high)
         left = problem.mass * run.decrement**2
-        if definition.support and definition.support.discrete:  # no probability exceeds 1
-            constant &= left < 1e-3
-            run = run._replace(bounded=run.bounded | constant)
+        is_discrete = bool(definition.support and definition.support.discrete)
+        if is_discrete:  # no probability exceeds 1
+            run = run._replace(bounded=run.bounded | constant & (left < 1e-3))
         no_mle = run.runaway & (constant | run.bounded & (left < 0.1))
         limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.mass))
         eta, drift = select(no_mle, tuple(limits), (eta, drift))
-        value = jnp.where(no_mle & ~run.bounded, -jnp.inf, value)
+        value = jnp.where(no_mle & ~run.bounded, jnp.nan if is_discrete else -jnp.inf, value)
         started = jnp.isfinite(run.decrement) | trusted & jnp.isfinite(run.value)
         status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status, Status.MAX_ITER))
         (value, eta), n_iter = nan_unless(started, (value, eta)), n_iter * started

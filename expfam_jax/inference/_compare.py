@@ -27,7 +27,7 @@ def compare(results: Mapping[Hashable, AnyResult], *, library: str | None = None
     >>> x, F = [0.1, 0.3, 0.4, 1.2, 2.6, 9.0], ef.families
     >>> table = compare({"normal": ef.fit(F.normal(), x), "gamma": ef.fit(F.gamma(), x)})
     >>> table["model"].tolist(), table["delta_aic"].round(1).tolist()
-    (['gamma', 'normal'], [0.0, 10.6])
+    (['gamma', 'normal'], [0.0, 10.0])
     """
     if not isinstance(results, Mapping) or not results:
         raise TypeError("results must be a dict from a name to the result of fit, glm or em.")

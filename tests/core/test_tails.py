@@ -57,6 +57,7 @@ def test_quantiles_invert_the_tails(family):
 
 
 @pytest.mark.parametrize("family", [POISSON, F.poisson()], ids=["summation", "closed"])
+@pytest.mark.usefixtures("optimised")
 def test_a_counts_own_probability_gives_it_back(family):
     rate = np.array([[0.3], [12], [4e4]])
     x = stats.poisson.ppf([1e-30, 0.01, 0.5, 0.8, 0.999999], rate)

@@ -11,6 +11,7 @@ from scipy import stats
 import expfam_jax as ef
 from tests.checks import assert_close, assert_same_fit, flat
 from tests.families.registry import REGISTRY
+from tests.slow import needs_every_family
 
 ROWS = 200
 
@@ -108,12 +109,13 @@ def test_sampler_draws_what_scipy_draws(entry, precision, rng):
 
 
 @single_in_depth
-def test_tails_and_quantiles_match_scipy(entry, precision, rng):
+def test_tails_and_quantiles_match_scipy(entry, precision, rng, request):
     family, frozen = entry.family, entry.scipy(**entry.params)
     if family.event_ndim:
         with pytest.raises(TypeError, match="is of vectors"):
             family.cdf(family.natural(**entry.params), 0.5)
         return
+    needs_every_family(request, not (entry.in_depth or family.definition.log_tails))
     eta, x = family.natural(**precision(entry.params)), np.sort(entry.draw(rng, ROWS))
     lower, upper = frozen.cdf(x), frozen.sf(x)
     if family.name == "von_mises":  # SciPy counts from the point opposite the mode
@@ -128,8 +130,9 @@ def test_tails_and_quantiles_match_scipy(entry, precision, rng):
     assert_close(found, x, rtol, atol=0 if precision.double else 1e-4)
 
 
-def test_entropy_matches_scipy(entry):
+def test_entropy_matches_scipy(entry, request):
     family = entry.family
+    needs_every_family(request, not (entry.in_depth or family.definition.entropy))
     frozen = entry.scipy(**entry.params)
     expected = stats.entropy(entry.params["p"]) if family.definition.exposure else frozen.entropy()
     assert_close(family.entropy(family.natural(**entry.params)), expected, 1e-6)
@@ -219,7 +222,9 @@ def test_a_prior_acts_as_rows(entry, rng):
     assert_close(posterior.log_likelihood, entry.log_density(x[100:], pooled.params).sum())
 
 
-def test_a_failed_fit_is_named_and_disturbs_no_other(entry, precision, rng):
+def test_a_failed_fit_is_named_and_disturbs_no_other(entry, precision, rng, request):
+    quick = precision.double or entry.in_depth or entry.family.definition.closed_form
+    needs_every_family(request, not quick)
     x = entry.draw(rng, (3, ROWS))
     expected = ef.fit(entry.family, precision(x))
     x[1, 5] = entry.outside

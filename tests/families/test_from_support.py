@@ -8,6 +8,7 @@ from scipy import integrate, optimize, special, stats
 
 import expfam_jax as ef
 from tests.checks import assert_close, flat
+from tests.slow import needs_every_family
 
 S, from_support = ef.support, ef.Family.from_support
 NORMAL = from_support(lambda x: (x, x * x), S.interval())
@@ -154,7 +155,8 @@ def test_a_density_of_maximum_entropy_has_the_given_moments():
     assert_close([(density * x**k).sum() / density.sum() for k in range(1, 5)], list(moments))
 
 
-def test_quartics_fit_ordinary_samples_wherever_they_lie(rng):
+def test_quartics_fit_ordinary_samples_wherever_they_lie(rng, request):
+    needs_every_family(request)
     two = rng.normal(np.repeat([-2, 2], 100))
     x = np.array([rng.uniform(size=200), two + 20, two * 1e-6, rng.normal(3, 1, 200)])
     result = ef.fit(QUARTIC, x)
@@ -184,7 +186,8 @@ def test_points_may_be_vectors_or_fractions():
     assert_close(halves.sf(0.0, [0.4, 0.5, 1.6, 4]), [1, 2 / 3, 1 / 3, 0])
 
 
-def test_an_atom_and_a_base_measure():
+def test_an_atom_and_a_base_measure(request):
+    needs_every_family(request)
     hurdle = from_support(lambda x: (x > 0, x), S.interval(0, atom=True), lambda x: x * 0 + 2)
     x = np.array([0, 0, 0, 1.0, 2.0, 6.0, 3.0])
     eta = ef.fit(hurdle, x).eta

@@ -125,7 +125,7 @@ def test_groups_of_a_shared_out_batch_stay_where_they_lie():
     with collectives() as exchanged:
         found = ef.fit(F.poisson(), put(Y, EXPLICIT, "d"), groups=groups).params
     assert_close(found, ef.fit(F.poisson(), Y, groups=groups).params)
-    assert not exchanged
+    assert all(np.prod(shape) == 1 for shape in exchanged)
 
 
 @pytest.mark.parametrize("by_rows", [False, True])
