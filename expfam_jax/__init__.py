@@ -1,6 +1,10 @@
 """Batched maximum likelihood for exponential families, from A and T alone."""
 
-from expfam_jax import families, inference, latent, plot, special
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from expfam_jax import families, latent, special
 from expfam_jax.core import support
 from expfam_jax.core.centring import Centring
 from expfam_jax.core.chunks import Chunks
@@ -22,6 +26,9 @@ from expfam_jax.mle.result import Estimate, FitResult
 from expfam_jax.mle.summary import Summary, summarize
 from expfam_jax.regression.glm import glm
 from expfam_jax.regression.result import GLMResult
+
+if TYPE_CHECKING:
+    from expfam_jax import inference, plot
 
 __version__ = "0.1.0"
 
@@ -57,3 +64,14 @@ __all__ = [
     "support",
     "truncated",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """These two are a third of the time that an import takes, so they wait until they are used."""
+    if name not in ("inference", "plot"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __dir__() -> list[str]:
+    return __all__
