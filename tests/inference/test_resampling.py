@@ -94,6 +94,8 @@ def test_limits_count_as_estimates_and_a_prior_is_kept():
     assert shrunk.stderr["rate"] == pytest.approx(np.sqrt(3 * 0.75) / 4, 0.05)
     with pytest.raises(ValueError, match="at least 199 resamples"):
         bootstrap(ef.fit(F.poisson(), [0, 0, 1]), 100).confint(0.99)
+    with pytest.raises(ValueError, match="keeps at most"):
+        bootstrap(ef.fit(F.poisson(), [0, 0, 1]), 10**9)
 
 
 def test_a_regression_keeps_its_design_and_repeats_its_weighted_rows(rng):

@@ -38,6 +38,8 @@ from expfam_jax.regression.result import GLMResult
 
 Method = Literal["bca", "percentile"]
 
+_MOST_KEPT = 2**28  # with their η and the copies on the way, about 8 GB
+
 
 def _kept(result: AnyResult) -> Refits:
     if isinstance(result, FitResult):
@@ -243,6 +245,11 @@ def bootstrap(result: AnyResult, n: int = 999, seed: PRNGKeyArray | int = 0) -> 
     require_result(result, "result")
     with enter(result) as mode:
         count, key = checked_count(mode, n, "The bootstrap"), key_data(seed)
+        if (size := count * sum(map(np.size, jax.tree.leaves(_kept(result).params)))) > _MOST_KEPT:
+            raise ValueError(
+                f"The bootstrap keeps at most {_MOST_KEPT:,} estimates, and this has {size:,}. "
+                "Lower n, or take a part of the batch at a time."
+            )
         if isinstance(result, FitResult):
             found = _refit_plain(mode, result, count, key)
         elif isinstance(result, GLMResult):
