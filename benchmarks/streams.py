@@ -55,8 +55,9 @@ def report(name: str, fit: Callable[[], Any], source: Repeated) -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
+    size = source.count * source.chunks[0].nbytes
     print(
-        f"{name}: {source.count * source.chunks[0].nbytes / 1e9:.2f} GB, {ef.Status(int(result.status)).name}, "
+        f"{name}: {size / 1e9:.2f} GB, {ef.Status(int(result.status)).name}, "
         f"{source.passes} passes, {time.perf_counter() - began:.1f} s, peak {peak / 1e9:.2f} GB"
     )
 
