@@ -67,7 +67,7 @@ forced = jax.make_user_context(None)
 
 def platform() -> str:
     """That of the default device."""
-    device = jax.config.jax_default_device
+    device = jax.default_device.value
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
@@ -82,7 +82,7 @@ def current() -> Backend:
 def inherited(function: Callable[..., Any]) -> Callable[..., Any]:
     """For another thread, which would not see this one's dtype, device or back end."""
     x64 = jnp.result_type(float).itemsize == 8
-    device, backend = jax.config.jax_default_device, forced.value
+    device, backend = jax.default_device.value, forced.value
 
     def run(*arguments: Any) -> Any:
         with ExitStack() as stack:

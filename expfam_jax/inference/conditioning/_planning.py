@@ -110,7 +110,7 @@ def plan(family: Family, x: Any, shape: tuple[int, ...]) -> Lattice | None:
 
     if open_ends:
         # A part that grows toward every open end bounds the rows, since none can pass its total.
-        possible = (digits <= totals())[:, (digits[open_ends] > 0).all(0)].all(1)
+        possible = np.ravel((digits <= totals())[:, (digits[open_ends] > 0).all(0)].all(1))
         if possible[open_ends].any():
             raise _too_large(family, f"they leave a row more than {_WINDOW:,} values")
         points, digits = points[possible], digits[possible] - digits[possible].min(0)

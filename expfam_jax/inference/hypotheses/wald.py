@@ -131,13 +131,14 @@ def _dropped_columns(mode: Mode, full: GLMResult, reduced: GLMResult) -> list[st
     matches = np.array(
         [[(a == narrow.x[..., k]).all() for a in columns] for k in range(len(reduced.names))]
     )
-    offsets = (0 if data.offset is None else np.nan_to_num(data.offset) for data in (wide, narrow))
-    if not matches.any(1).all() or np.any(np.not_equal(*offsets)) or matches.any(0).all():
+    own, other = (0 if a.offset is None else np.nan_to_num(a.offset) for a in (wide, narrow))
+    shared = np.ravel(matches.any(0))
+    if not matches.any(1).all() or np.any(own != other) or shared.all():
         raise ValueError(
             "The reduced model must be the full one less some columns. For any other hypothesis, "
             "give a matrix of contrasts."
         )
-    return [name for name, kept in zip(full.names, matches.any(0), strict=True) if not kept]
+    return [name for name, kept in zip(full.names, shared, strict=True) if not kept]
 
 
 def _contrasts(result: GLMResult, names: list[str]) -> Float[np.ndarray, "q d"]:
