@@ -67,7 +67,7 @@ forced = jax.make_user_context(None)
 
 def platform() -> str:
     """That of the default device."""
-    device = jax.default_device.value
+    device: Any = jax.default_device.value
     return jax.default_backend() if device is None else getattr(device, "platform", device)
 
 
