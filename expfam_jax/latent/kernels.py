@@ -135,22 +135,42 @@ def _on_the_edge(model: Model, params: Params) -> Params:
     return params
 
 
+def _are_twins(model: Model, params: Params) -> Bool[Array, ""]:
+    """Whether all the members are one distribution, which EM can never part."""
+    named = jax.tree.leaves(model.split(params)[0])
+    return jnp.stack([jnp.allclose(a, a[0], rtol=1e-4, atol=0) for a in named]).all()
+
+
 def conclude(
-    sort: bool, model: Model, setting: Setting, unidentified: dict[str, Array], run: Run
+    sort: bool, model: Model, setting: Setting, unidentified: dict[str, Array], runs: Run
 ) -> Solution:
+    """Of one fit, from its restarts."""
+    run = jax.tree.map(lambda a: a[0, 0], driver.best(jax.tree.map(lambda a: a[None], runs), 1))
     at = setting.at(run.here.point, run.shifts)
     at = model.tidied(at, model.order(at) if sort else jnp.arange(model.k))
-    status = jnp.where(run.status == RUNNING, Status.MAX_ITER, run.status)
     params = _on_the_edge(model, model.params(at))
+    # If no run is alive, the mildest failure speaks for them.
+    status = jnp.where(jnp.isinf(run.score), runs.status.max(), run.status)
+    status = jnp.where(status == RUNNING, Status.MAX_ITER, status)
+    # A spike on a few close rows does not win merely because the other runs collapsed, and nor
+    # does a run that escaped only because its members never parted.
+    spurious = (run.discount > _SPIKE) | (model.k > 1 and _are_twins(model, params))
+    collapsed = spurious & ((runs.status == Status.DEGENERATE).mean() > 0.5)
+    status = jnp.where(collapsed, Status.DEGENERATE, status)
     df = run.free + setting.allowed.sum(dtype=jnp.int32) - model.simplices
     for name, mask in unidentified.items():
         status = jnp.where((status == 0) & mask.any(), Status.NOT_IDENTIFIED, status)
         params[name] = jnp.where(mask, jnp.nan, params[name])
         df -= (jnp.triu(mask) if mask.ndim == 2 else mask).sum(dtype=jnp.int32)
     found = Solution(
-        status.astype(jnp.int32), run.n_iter, at, params, run.log_likelihood + setting.base, df
+        status.astype(jnp.int32),
+        runs.n_iter.sum(dtype=jnp.int32),
+        at,
+        params,
+        run.log_likelihood + setting.base,
+        df,
     )
-    return silence(found, jnp.isfinite(run.score))
+    return silence(found, jnp.isfinite(run.score) & ~collapsed)
 
 
 def silence(s: Solution, speaks: Array) -> Solution:
@@ -158,24 +178,13 @@ def silence(s: Solution, speaks: Array) -> Solution:
     return s._replace(at=At(members, logs, s.at.frames), params=params, log_likelihood=value)
 
 
-def winners(runs: Run) -> Run:
-    """The run that speaks for each fit, with the E-steps of them all."""
-    run = jax.tree.map(lambda a: a[:, 0], driver.best(runs, 1))
-    # If no run is alive, the mildest failure speaks for them.
-    status = jnp.where(jnp.isinf(run.score), runs.status.max(1), run.status)
-    # A spike on a few close rows does not win merely because the other runs collapsed.
-    collapsed = (runs.status == Status.DEGENERATE).mean(1) > 0.5
-    status = jnp.where(collapsed & (run.discount > _SPIKE), Status.DEGENERATE, status)
-    return run._replace(status=status, n_iter=runs.n_iter.sum(1, dtype=jnp.int32))
-
-
 def finish(plan: Plan, sort: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Solution, None]:
-    def one(model: Model, setting: Setting, rows: Rows, present: Any, run: Run) -> Solution:
+    def one(model: Model, setting: Setting, rows: Rows, present: Any, runs: Run) -> Solution:
         masks = model.unidentified(survey.tidy(plan.omit, model, setting, rows, present))
-        return conclude(sort, model, setting, masks, run)
+        return conclude(sort, model, setting, masks, runs)
 
     model, setting, runs = per_fit
-    return each(one, model, setting, rows, present, winners(runs)), None
+    return each(one, model, setting, rows, present, runs), None
 
 
 def _unchanged(

@@ -55,7 +55,7 @@ def advance(passes: Passes, task: Search, setting: Setting, runs: Run) -> tuple[
 
 
 def _finish(sort: bool, model: Model, setting: Setting, masks: Any, runs: Run) -> Solution:
-    found = kernels.conclude(sort, model, setting, masks, only(kernels.winners(runs)))
+    found = kernels.conclude(sort, model, setting, masks, only(runs))
     return jax.tree.map(lambda a: a[None], found)
 
 
