@@ -229,7 +229,7 @@ def cleaned(mode: Mode, family: Family, data: Data) -> Data:
     """With finite x. As in R, the weights of a share become its trials."""
     xp, form = mode.xp, family.definition.regression
     with np.errstate(all="ignore"):
-        if not (mode.on_host and np.isfinite(np.einsum("i->", data.x.ravel()))):
+        if not _is_surely_finite(mode, data.x):
             finite, missing = xp.isfinite(data.x), xp.isnan(data.x).any(-1)
             mark = xp.where(missing, np.nan, xp.where(finite.all(-1), 0, np.inf))
             data = _marked(mode, data._replace(x=xp.where(finite, data.x, 0)), mark)
