@@ -12,7 +12,7 @@ from benchmarks.catalogue import Row
 from benchmarks.harness import Timing
 
 
-def _machine() -> str:
+def machine() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.split(": ")[1] for line in lines if line.startswith("model name")]
@@ -26,14 +26,14 @@ def _machine() -> str:
     )
 
 
-def _short(number: float) -> str:
+def short(number: float) -> str:
     return f"{float(f'{number:.3g}'):,g}"
 
 
 def row(timing: Timing) -> str:
     job, ratio = timing.job, timing.ratio
     floor = "" if job.floor is None else f"{job.floor:g}×{'' if ratio >= job.floor else ' missed'}"
-    times = (_short(seconds * 1e3) for seconds in (timing.ours, timing.peer))
+    times = (short(seconds * 1e3) for seconds in (timing.ours, timing.peer))
     difference = "see the notes" if timing.difference is None else f"{timing.difference:.0e}"
     cells = (job.name, job.peer, *times, f"{ratio:.3g}×", floor, difference)
     return f"| {' | '.join(cells)} |"
@@ -45,10 +45,10 @@ def family_row(found: Row) -> str:
     cells = (
         f"`{case.family!r}`",
         f"{case.fits:,}",
-        _short(found.ours * 1e3),
+        short(found.ours * 1e3),
         peer,
-        f"{_short(seconds / found.ours)}×" if seconds else "",
-        _short(found.ours / found.bare),
+        f"{short(seconds / found.ours)}×" if seconds else "",
+        short(found.ours / found.bare),
         floor + {True: "", False: " missed", None: " not tested"}[found.meets_floor],
     )
     return f"| {' | '.join(cells)} |"
@@ -58,7 +58,7 @@ def table(timings: list[Timing], rows: list[Row], notes: list[str], picture: str
     return "\n".join(
         [
             "# Benchmark results\n",
-            f"Written by `benchmarks/run`; [the method](../docs/speed.md). {_machine()}\n",
+            f"Written by `benchmarks/run`; [the method](../docs/speed.md). {machine()}\n",
             "| job | peer | ours (ms) | peer (ms) | ratio | floor | largest relative difference |",
             "|---|---|--:|--:|--:|--:|--:|",
             *map(row, timings),
