@@ -23,7 +23,8 @@ from expfam_jax.latent.reading import Interval
 from expfam_jax.latent.result import EMResult
 from expfam_jax.mle.fit import fit
 from expfam_jax.mle.result import Estimate, FitResult
-from expfam_jax.mle.summary import Summary, summarize
+from expfam_jax.mle.source import summarize
+from expfam_jax.mle.summary import Summary
 from expfam_jax.regression.glm import glm
 from expfam_jax.regression.result import GLMResult
 

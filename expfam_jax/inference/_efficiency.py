@@ -19,7 +19,7 @@ from expfam_jax.core.status import warn_of_some
 from expfam_jax.inference._metric import Metric, invert
 from expfam_jax.mle.moments import Moments, restate
 from expfam_jax.mle.sample import NanPolicy
-from expfam_jax.mle.summary import Summary, adopt, summarize
+from expfam_jax.mle.source import read_source
 
 _LEFT_THE_DOMAIN = (
     "The step gave no estimate{which}, so eta is NaN. It starts or ends outside the domain, or "
@@ -107,18 +107,13 @@ def one_step(
     -0.5
     """
     require_family(family)
-    with enter(family, eta, x, weights, groups) as mode:
-        if not isinstance(x, Summary):
-            x = summarize(
-                family, x, weights=weights, groups=groups, nan_policy=nan_policy, data=data
-            )
-        elif any(given is not None for given in (weights, groups, data)):
-            raise TypeError("A summary has no rows: give weights, groups and data to summarize.")
-        summary = adopt(mode, family, x)
+    with read_source("one_step", family, x, weights, groups, nan_policy, data, eta) as source:
+        mode, summary = source.mode, source.summary()
         point = parameters(mode, family, eta, "eta", event=summary._event)
         moments = Batched.leading(summary._moments, summary.n.ndim)
         found, failed = apply(mode, _step, summary.family, point, moments)
         if not mode.traced:
+            source.report(np.isnan(np.asarray(summary.n)), summary._labels)
             labels = summary._labels if failed.shape == summary.n.shape else Labels()
             warn_of_some(np.asarray(failed), _LEFT_THE_DOMAIN, labels.name)
         return found

@@ -12,11 +12,10 @@ from expfam_jax.core.broadcasting import Batched, apply, batch_shape, layout_of,
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, inner
 from expfam_jax.core.family import Family, require_family
-from expfam_jax.core.mode import Mode, enter
-from expfam_jax.core.status import Status, warn_of_failures
+from expfam_jax.core.mode import Mode
 from expfam_jax.mle.moments import Moments, restate
-from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
-from expfam_jax.mle.summary import Summary, adopt, summarize_sample
+from expfam_jax.mle.sample import NanPolicy
+from expfam_jax.mle.source import read_source
 
 _NODES, _WEIGHTS = np.polynomial.legendre.leggauss(6)
 
@@ -110,13 +109,8 @@ def likelihood_ratio(
     array([0., 3.])
     """
     require_family(family)
-    with enter(family, etas, x, weights, groups) as mode:
-        sample = None
-        if not isinstance(x, Summary):
-            sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
-        elif any(given is not None for given in (weights, groups, data)):
-            raise TypeError("A summary has no rows: give weights, groups and data to summarize.")
-        summary = summarize_sample(mode, family, sample) if sample else adopt(mode, family, x)
+    with read_source("ratio", family, x, weights, groups, nan_policy, data, etas) as source:
+        mode, summary = source.mode, source.summary()
         others = _read_hypotheses(mode, family, summary._event, etas)
         axis, ndim = len(others.shapes()[0]) - 1, np.ndim(summary.n)
         first = jax.tree.map(lambda a: a[(slice(None),) * axis + (slice(1),)], others.tree)
@@ -131,9 +125,5 @@ def likelihood_ratio(
                     f"Hypothesis {np.argwhere(~inside)[0, -1]} is not in the domain of {family!r}: "
                     "its η or its log-partition is not finite."
                 )
-            bad = ~(np.asarray(summary.n) > 0)
-            if bad.ndim == 0 and bad:
-                empty = "The summary holds no rows, or a bad one."
-                raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
-            warn_of_failures(bad * Status.BAD_DATA, summary._labels.name)
+            source.report(~(np.asarray(summary.n) > 0), summary._labels)
         return ratios

@@ -11,12 +11,11 @@ from expfam_jax.core import inversion
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame
-from expfam_jax.core.chunks import Stream
 from expfam_jax.core.definition import Definition, Layout, each_fit, inner
 from expfam_jax.core.family import Family, require_a_start, require_family
 from expfam_jax.core.gradients import gate
 from expfam_jax.core.measure import has_atom
-from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.mode import Mode
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.problem import Problem, Solution
 from expfam_jax.core.sharding import on_host
@@ -25,15 +24,9 @@ from expfam_jax.mle.moments import Moments, mean_log_density
 from expfam_jax.mle.negative_binomial import fit_table, fit_with_size
 from expfam_jax.mle.priors import blame_prior, pose, read_prior
 from expfam_jax.mle.result import FitResult
-from expfam_jax.mle.sample import NanPolicy, Sample, explain_bad_data, read_sample
-from expfam_jax.mle.streams import stream_for
-from expfam_jax.mle.summary import (
-    NOTHING_STREAMED,
-    Summary,
-    adopt,
-    summarize_sample,
-    summarize_stream,
-)
+from expfam_jax.mle.sample import NanPolicy, Sample
+from expfam_jax.mle.source import Source, read_source
+from expfam_jax.mle.summary import Summary, summarize_sample
 from expfam_jax.mle.tallies import tally
 from expfam_jax.mle.uncertainty import Fitted
 
@@ -122,18 +115,14 @@ def fit_sample(
     return fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
 
 
-def _fit_stream(
-    mode: Mode,
-    family: Family,
-    stream: Stream,
-    nan_policy: NanPolicy,
-    prior: Batched | None,
-    settings: tuple[Any, Any],
-) -> FitResult:
-    if family.definition.profile:
+def _fit_source(source: Source, prior: Batched | None, settings: tuple[Any, Any]) -> FitResult:
+    mode, family, given, stream, nan_policy = source
+    if stream and family.definition.profile:
         found = tally(mode, family, stream, nan_policy)
         return fit_table(found.table(mode), False, settings, found.batch, found.labels)
-    return fit_summary(mode, summarize_stream(mode, family, stream, nan_policy), prior, settings)
+    if stream or isinstance(given, Summary):
+        return fit_summary(mode, source.summary(), prior, settings)
+    return fit_sample(mode, family, given, prior, settings)
 
 
 def fit(
@@ -175,35 +164,16 @@ def fit(
     (['a', 'b'], [3.0, 5.0])
     """
     require_family(family, profile=prior is None and not isinstance(x, Summary))
-    stream = (
-        None
-        if isinstance(x, Summary)
-        else stream_for("fit", family, x, weights, groups, data, progress)
-    )
-    with (
-        stream.enter(family, prior) if stream else enter(family, x, weights, groups, prior) as mode
-    ):
-        settings, sample = inversion.settings(mode.dtype, tol, max_iter), None
-        if not isinstance(x, Summary):
-            rows = stream.first() if stream else {"x": x, "weights": weights, "groups": groups}
-            sample = read_sample(
-                mode, family, nan_policy=nan_policy, data=None if stream else data, **rows
-            )
-        elif any(given is not None for given in (weights, groups, data)):
-            raise TypeError("A summary has no rows: give weights, groups and data to summarize.")
-        event = sample.event if sample else x._event
-        priors = None if prior is None else read_prior(mode, family, event, prior)
-        if stream:
-            result, sample = _fit_stream(mode, family, stream, nan_policy, priors, settings), None
-        elif sample:
-            result = fit_sample(mode, family, sample, priors, settings)
-        else:
-            result = fit_summary(mode, adopt(mode, family, x), priors, settings)
+    with read_source(
+        "fit", family, x, weights, groups, nan_policy, data, prior, progress
+    ) as source:
+        mode = source.mode
+        settings = inversion.settings(mode.dtype, tol, max_iter)
+        priors = None if prior is None else read_prior(mode, family, source.event, prior)
+        result = _fit_source(source, priors, settings)
         if not mode.traced and result.status.any():  # which spares a GPU from sending them all
             status = on_host(result.status)
-            if status.ndim == 0 and status == Status.BAD_DATA:
-                empty = NOTHING_STREAMED if stream else "The summary holds no rows, or a bad one."
-                raise ValueError(explain_bad_data(mode, family, sample) if sample else empty)
+            source.refuse_alone(status == Status.BAD_DATA)
             require_a_start(status, on_host(result.n_iter))
             if priors is not None:
                 blame_prior(mode, family, priors, status)

@@ -1,4 +1,4 @@
-"""`summarize`: the sufficient statistic as a small value that merges with `+`."""
+"""`Summary`: the sufficient statistic as a small value that merges with `+`."""
 
 import dataclasses
 import functools
@@ -14,17 +14,13 @@ from jaxtyping import Array, Float, PyTree
 from expfam_jax.core.broadcasting import Batched, layout_of, reshape_batch
 from expfam_jax.core.chunks import Stream
 from expfam_jax.core.definition import Layout
-from expfam_jax.core.family import Family, require_family
+from expfam_jax.core.family import Family
 from expfam_jax.core.labels import Labels, factorize
 from expfam_jax.core.mode import Mode, enter
-from expfam_jax.core.sharding import on_host
-from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.tiles import Runs, reduce_runs
 from expfam_jax.mle.moments import Moments, pooling, row_reduction
-from expfam_jax.mle.sample import NanPolicy, Sample, explain_bad_data, read_sample
-from expfam_jax.mle.streams import as_a_tree, samples, stream_for
-
-NOTHING_STREAMED = "The chunks hold no rows to fit, or their sums overflow."
+from expfam_jax.mle.sample import NanPolicy, Sample, explain_bad_data
+from expfam_jax.mle.streams import as_a_tree, samples
 
 
 @jax.tree_util.register_dataclass
@@ -159,39 +155,3 @@ def summarize_stream(mode: Mode, family: Family, stream: Stream, nan_policy: Nan
 
     parts = (of_chunk(*chunk) for chunk in samples(mode, family, stream, nan_policy))
     return as_a_tree(functools.partial(_merge, mode), parts)
-
-
-def summarize(
-    family: Family,
-    x: Any,
-    *,
-    weights: Any = None,
-    groups: Any = None,
-    nan_policy: NanPolicy = "raise",
-    data: Any = None,
-    progress: bool = True,
-) -> Summary:
-    """Reduce samples to their sufficient statistics. The arguments are those of `fit`.
-
-    >>> import expfam_jax as ef
-    >>> normal = ef.families.normal()
-    >>> both = ef.summarize(normal, [1e9 - 1]) + ef.summarize(normal, [1e9 + 1])
-    >>> float(ef.fit(normal, both).params["variance"])
-    1.0
-    """
-    require_family(family)
-    stream, sample = stream_for("summarize", family, x, weights, groups, data, progress), None
-    with stream.enter(family) if stream else enter(family, x, weights, groups) as mode:
-        if stream:
-            summary = summarize_stream(mode, family, stream, nan_policy)
-        else:
-            sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
-            summary = summarize_sample(mode, family, sample)
-        if not mode.traced:
-            bad = np.isnan(on_host(summary.n))
-            if bad.ndim == 0 and bad:
-                raise ValueError(
-                    explain_bad_data(mode, family, sample) if sample else NOTHING_STREAMED
-                )
-            warn_of_failures(bad * Status.BAD_DATA, summary._labels.name)
-        return mode.output(summary)

@@ -1,6 +1,5 @@
 """`posterior`: Bayes' rule for a batch of samples."""
 
-import math
 from collections.abc import Callable
 from typing import Any, get_args
 
@@ -12,7 +11,7 @@ from jaxtyping import Array, PyTree
 from expfam_jax.core.broadcasting import Batched, apply, layout_of, reshape_batch
 from expfam_jax.core.definition import Definition
 from expfam_jax.core.family import Family, require_family
-from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.mode import Mode
 from expfam_jax.core.prior import Prior
 from expfam_jax.inference.bayes import _failures
 from expfam_jax.inference.bayes._exact import has_exact_law
@@ -23,8 +22,8 @@ from expfam_jax.inference.bayes._solved import Method, solve
 from expfam_jax.inference.bayes._target import Knowledge, LogPrior
 from expfam_jax.mle.moments import Moments, restate
 from expfam_jax.mle.priors import blame_prior, read_prior
-from expfam_jax.mle.sample import NanPolicy, explain_bad_data, read_sample
-from expfam_jax.mle.summary import Summary, adopt, summarize_sample
+from expfam_jax.mle.sample import NanPolicy
+from expfam_jax.mle.source import read_source
 
 
 def _choose(
@@ -99,18 +98,12 @@ def posterior(
         raise TypeError(
             f"prior must be an ef.Prior, a Posterior or a function, not {type(prior).__name__}."
         )
-    with enter(family, prior, x, weights, groups) as mode:
-        sample = None
-        if not isinstance(x, Summary):
-            sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
-        elif any(given is not None for given in (weights, groups, data)):
-            raise TypeError("A summary has no rows: give weights, groups and data to summarize.")
-        event = sample.event if sample else x._event
+    with read_source("posterior", family, x, weights, groups, nan_policy, data, prior) as source:
+        mode, event = source.mode, source.event
         method = _choose(method, family, event, isinstance(prior, Prior))
-        rows = summarize_sample(mode, family, sample) if sample else adopt(mode, family, x)
-        if not mode.traced and rows.n.ndim == 0 and math.isnan(rows.n):
-            bad = "The summary holds a bad row."
-            raise ValueError(explain_bad_data(mode, family, sample) if sample else bad)
+        rows = source.summary()
+        if not mode.traced:
+            source.refuse_alone(np.isnan(np.asarray(rows.n)))
 
         labels, first, log_prior = rows._labels, None, None
         if isinstance(prior, Posterior):
