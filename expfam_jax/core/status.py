@@ -6,9 +6,10 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
 
 class Status(enum.IntEnum):
@@ -54,6 +55,16 @@ _ADVICE = {
         "Fit one alone to have the row named; nan_policy='omit' leaves out missing values."
     ),
 }
+
+
+def is_settled(status: Int[Any, "*batch"]) -> Bool[Any, "*batch"]:
+    """Whether a fit's numbers are estimates or limits, as far as the data determine them."""
+    return status <= int(Status.NOT_IDENTIFIED)
+
+
+def has_supremum(fit: Any) -> Bool[Any, "*batch"]:
+    """Whether its `log_likelihood` is the finite supremum of the likelihood, attained or not."""
+    return is_settled(fit.status) & (abs(fit.log_likelihood) < np.inf)
 
 
 class FitWarning(UserWarning):

@@ -57,6 +57,11 @@ def _curved(
     return Family.defined_by(on_curve(Curve(family.definition.full, eta, layout, init)))
 
 
+def uncurved(family: Family) -> Family:
+    """The family that `curved` was given, if it made this one."""
+    return uncurved(family.fixed["family"]) if family.factory is _curved else family
+
+
 def curved(family: Family, natural: Callable[[PyTree], PyTree], init: PyTree) -> Family:
     """The model η = natural(θ). Its methods take θ, and so a fit's `eta` and `cov` are of θ.
 

@@ -52,12 +52,6 @@ def require_base_measure(result: AnyResult, role: str) -> None:
         )
 
 
-def uncurved(family: Family) -> Family:
-    while family.name == "curved":
-        family = family.fixed["family"]
-    return family
-
-
 def same_kind(first: Family, second: Family) -> bool:
     """Whether they are one family, but for their fixed numbers."""
     return operator.eq(*map(jax.tree.structure, (first, second)))

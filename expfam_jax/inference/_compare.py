@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from expfam_jax.core import tables
+from expfam_jax.core.status import has_supremum
 from expfam_jax.inference._comparable import (
     AnyResult,
     require_base_measure,
     require_result,
     require_same_rows,
 )
-from expfam_jax.inference._outcome import has_supremum
 from expfam_jax.regression.result import GLMResult
 
 

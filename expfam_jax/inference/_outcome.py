@@ -6,12 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
 
 from expfam_jax.core import tables
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
-from expfam_jax.core.status import Status, first_few, warn
+from expfam_jax.core.status import first_few, warn
 
 _STATIC = {"static": True}
 
@@ -48,16 +48,6 @@ class HypothesisTest:
 
     def _repr_html_(self) -> str:
         return self.summary()._repr_html_()  # type: ignore[attr-defined]
-
-
-def is_settled(status: Int[Any, "*batch"]) -> Bool[Any, "*batch"]:
-    """Whether a fit's numbers are estimates or limits, as far as the data determine them."""
-    return status <= int(Status.NOT_IDENTIFIED)
-
-
-def has_supremum(result: Any) -> Bool[Array, "*batch"]:
-    """Whether `log_likelihood` is the finite supremum of the likelihood, attained or not."""
-    return is_settled(result.status) & (abs(result.log_likelihood) < np.inf)
 
 
 def upper_tail(mode: Mode, statistic: Any, df: Any, df_residual: Any = None) -> Any:

@@ -21,7 +21,7 @@ from expfam_jax.core.definition import (
     to_vectors,
 )
 from expfam_jax.core.newton import Expansion
-from expfam_jax.core.status import Status
+from expfam_jax.core.status import has_supremum
 from expfam_jax.mle.uncertainty import Fitted
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.crossings import crossings
@@ -60,7 +60,7 @@ class Region:
         self.centre, self.free = to_vectors(fit.local), to_vectors(fit.free)
         self.eps = jnp.finfo(fit.mass.dtype).eps
         self.tolerance = max(1e-8, 2e3 * float(self.eps))  # in standard errors
-        self.exists = (fit.status <= Status.NO_MLE) & jnp.isfinite(fit.log_likelihood)
+        self.exists = has_supremum(fit)
         # Beyond a pole a user's formula for A can be finite again, though not convex on the way.
         vouched = self.definition.minimal or self.definition.closed_form or self.definition.summed
         self.may_have_poles = not (vouched or self.definition.curve)

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from expfam_jax import families
+from expfam_jax.inference._comparable import family_of
 from expfam_jax.plot import _canvas, _reading
 from expfam_jax.plot._canvas import Axes
 from expfam_jax.plot._members import Members, distribution, member_names
@@ -12,7 +14,7 @@ from expfam_jax.plot._reading import Sample
 
 _LEVELS = np.array([0.5, 0.95])
 _STYLES = ("-", "--")
-_NORMALS = ("multivariate_normal", "diagonal_normal", "isotropic_normal")
+_NORMALS = (families.multivariate_normal, families.diagonal_normal, families.isotropic_normal)
 _SIDE = 128  # of a grid
 _DRAWS = 16_384
 
@@ -62,7 +64,7 @@ def _contours(fitted: Members, pair: list[int]) -> list[_Outlines]:
 
 def draw(result: Any, rows: Sample, apart: bool, columns: Any, ax: Axes | None) -> Axes:
     fitted, event = distribution(result), rows.x.shape[1:]
-    is_normal = _reading.family_of(result).name in _NORMALS
+    is_normal = family_of(result).factory in _NORMALS
     if not isinstance(fitted, Members) or not (event == (2,) or is_normal and event > (2,)):
         raise TypeError(
             f"Numbers, pairs and normal vectors can be drawn, but {result._title} is of "

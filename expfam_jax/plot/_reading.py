@@ -10,6 +10,7 @@ from jaxtyping import Float
 from expfam_jax.core import intake, tables
 from expfam_jax.core.mode import FLOAT64, is_traced
 from expfam_jax.core.status import Status
+from expfam_jax.inference._comparable import family_of
 from expfam_jax.latent.reading import Interval
 from expfam_jax.latent.result import EMResult
 from expfam_jax.mle.result import FitResult
@@ -101,10 +102,6 @@ class Sample(NamedTuple):
         if column not in self.names:
             raise ValueError(f"x has no column {column!r}. It has {tables.listing(self.names)}.")
         return self.names.index(column)
-
-
-def family_of(result: Any) -> Any:
-    return result.family if isinstance(result, FitResult) else result.model.family
 
 
 def _event(result: Any) -> tuple[int, ...]:

@@ -31,6 +31,13 @@ def has_dispersion(given: Given) -> bool:
     return isinstance(form, MeanForm) and form.dispersion is None
 
 
+def scales(given: Given) -> bool:
+    """Whether the family has a distribution at every dispersion, as one of counts has not."""
+    definition = given.family.definition
+    discrete = definition.support is not None and definition.support.discrete
+    return isinstance(definition.regression, MeanForm) and not discrete
+
+
 def of_fit(options: Options, block: Block, data: Data, given: Given, s: Solution) -> Measures:
     half, form = errors.half_deviance(block, s.point), given.family.definition.regression
     own = getattr(form, "dispersion", 1)
@@ -38,8 +45,7 @@ def of_fit(options: Options, block: Block, data: Data, given: Given, s: Solution
         phi = 2 * half / s.n if options.dispersion == "pearson" else s.dispersion
     else:  # any other value makes it a quasi-likelihood
         phi = jnp.where((options.dispersion is None) & (s.dispersion == own), s.dispersion, jnp.nan)
-    support = given.family.support
-    scaled = isinstance(form, MeanForm) and not (support and support.discrete)
+    scaled = scales(given)
     log_likelihood = errors.saturated(block, data.y, phi if scaled else None) - half / phi
     log_likelihood = jnp.where(phi == 0, jnp.inf, log_likelihood)
     found = Measures(2 * half, errors.pearson_chi2(block, s.point), log_likelihood)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from expfam_jax import families
 from expfam_jax.core.family import Family
+from expfam_jax.families._curved import uncurved
 from expfam_jax.inference.conditioning import _continuous, _counts
 from expfam_jax.inference.conditioning._continuous import Gamma, Normal, Power
 from expfam_jax.inference.conditioning._labels import labels
@@ -53,7 +54,7 @@ class _OnCurve:
     full: Conditioner
 
     def __call__(self, family: Family, x: Array, rows: Any) -> Law:
-        return self.full(family.fixed["family"], x, rows)
+        return self.full(uncurved(family), x, rows)
 
 
 def _column_families(family: Family, count: int) -> tuple[Family, ...]:
@@ -93,8 +94,8 @@ def conditioner(family: Family, x: Any, shape: tuple[int, ...]) -> Conditioner:
         return Normal("known")
     if factory in _BUILT_IN:
         return _BUILT_IN[factory]
-    if definition.curve and family.name == "curved":
-        return _OnCurve(conditioner(family.fixed["family"], x, shape))
+    if (full := uncurved(family)) is not family:
+        return _OnCurve(conditioner(full, x, shape))
     if isinstance(definition.factors, tuple):
         columns = (None if x is None else x[..., j] for j in range(shape[1]))
         pairs = zip(definition.factors, columns, strict=True)

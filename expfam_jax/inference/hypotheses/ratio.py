@@ -7,21 +7,16 @@ import numpy as np
 from jaxtyping import PyTree
 
 from expfam_jax.core.mode import Mode, enter
-from expfam_jax.core.status import warn
+from expfam_jax.core.status import has_supremum, is_settled, warn
+from expfam_jax.families import poisson
+from expfam_jax.families._curved import uncurved
 from expfam_jax.inference._comparable import (
     AnyResult,
     family_of,
     require_base_measure,
     same_kind,
-    uncurved,
 )
-from expfam_jax.inference._outcome import (
-    HypothesisTest,
-    conclude,
-    has_supremum,
-    is_settled,
-    upper_tail,
-)
+from expfam_jax.inference._outcome import HypothesisTest, conclude, upper_tail
 from expfam_jax.inference.hypotheses import held, pairs
 from expfam_jax.latent.result import EMResult
 from expfam_jax.mle.result import FitResult
@@ -106,7 +101,7 @@ def _of_pair(mode: Mode, full: AnyResult, reduced: AnyResult) -> HypothesisTest:
                 "Between different numbers of members, or a chain and a mixture, the statistic is "
                 "not χ², so the p-value is NaN. Use compare, or refit both to simulated rows."
             )
-    elif _has_free_size(full) and family_of(reduced).name == "poisson" and not pooled:
+    elif _has_free_size(full) and family_of(reduced).factory is poisson and not pooled:
         # The null is on the boundary, where the estimate of the size lies half of the time.
         size = full.size if isinstance(full, GLMResult) else full.params["size"]
         on_boundary = mode.xp.where(df > 1, upper_tail(mode, statistic, df - 1), ~(size < np.inf))

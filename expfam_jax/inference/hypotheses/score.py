@@ -14,14 +14,10 @@ from expfam_jax.core.broadcasting import Batched, apply
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition
 from expfam_jax.core.mode import Mode, enter
-from expfam_jax.inference._comparable import AnyResult, same_kind, uncurved
-from expfam_jax.inference._outcome import (
-    HypothesisTest,
-    conclude,
-    has_supremum,
-    is_settled,
-    upper_tail,
-)
+from expfam_jax.core.status import has_supremum, is_settled
+from expfam_jax.families._curved import uncurved
+from expfam_jax.inference._comparable import AnyResult, same_kind
+from expfam_jax.inference._outcome import HypothesisTest, conclude, upper_tail
 from expfam_jax.inference.hypotheses import held, pairs
 from expfam_jax.mle.result import FitResult
 from expfam_jax.numerics import triangular

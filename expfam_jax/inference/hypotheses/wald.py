@@ -17,7 +17,7 @@ from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import cast, ravel
 from expfam_jax.core.family import Family
 from expfam_jax.core.mode import Mode, enter
-from expfam_jax.core.status import Status
+from expfam_jax.core.status import Status, is_settled
 from expfam_jax.inference._comparable import (
     AnyResult,
     family_of,
@@ -25,7 +25,7 @@ from expfam_jax.inference._comparable import (
     require_result,
     within_half_a_turn,
 )
-from expfam_jax.inference._outcome import HypothesisTest, conclude, is_settled, upper_tail
+from expfam_jax.inference._outcome import HypothesisTest, conclude, upper_tail
 from expfam_jax.inference.hypotheses import held, pairs
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.uncertainty import Fitted, linearise

@@ -20,7 +20,7 @@ from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Layout
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.results import tail_of
-from expfam_jax.core.status import Status, warn
+from expfam_jax.core.status import Status, is_settled, warn
 from expfam_jax.inference._comparable import (
     AnyResult,
     family_of,
@@ -196,7 +196,7 @@ class Bootstrap:
 
 def _blank(tree: PyTree, status: Int[np.ndarray, "*shape"]) -> PyTree:
     """NaN wherever a fit gave neither an estimate nor a limit."""
-    failed = status > Status.NOT_IDENTIFIED
+    failed = ~is_settled(status)
 
     def one(leaf: Any) -> np.ndarray:
         return np.where(
@@ -258,7 +258,7 @@ def bootstrap(result: AnyResult, n: int = 999, seed: PRNGKeyArray | int = 0) -> 
             found = last(by_table.refit_latent(mode, result, count, key), result.status.ndim)
         live = _has_estimate(result.status)[..., None]
         status = np.where(live, found.status, np.int32(Status.BAD_DATA))
-        if (failed := live & (status > Status.NOT_IDENTIFIED)).any():
+        if (failed := live & ~is_settled(status)).any():
             warn(
                 f"{failed.sum():,} refits, of {failed.any(-1).sum():,} fits, gave no estimate and "
                 f"are left out: {tables.status_counts(status[failed])}. An interval is NaN where "

@@ -10,7 +10,6 @@ from jaxtyping import Array
 from expfam_jax.core.arrangement import flatten
 from expfam_jax.core.blocks import each
 from expfam_jax.core.broadcasting import reshape_batch
-from expfam_jax.core.form import MeanForm
 from expfam_jax.core.gradients import select
 from expfam_jax.core.mode import Mode
 from expfam_jax.inference.resampling.refits import Key, Refits, in_turns, one_row_each, with_lanes
@@ -35,14 +34,11 @@ def of_regression(result: GLMResult) -> Refits:
 def _require_a_distribution(result: GLMResult) -> None:
     if result.has_sandwich:
         raise ValueError("A parametric bootstrap trusts the model, and a sandwich does not.")
-    family = result.family
-    scaled = isinstance(family.definition.regression, MeanForm) and not (
-        family.support and family.support.discrete
-    )
-    if not (scaled or result._problem.given.whole.all()):
+    given = result._problem.given
+    if not (measures.scales(given) or given.whole.all()):
         raise ValueError(
-            f"With dispersion= or var_weights=, {family.name} gives a quasi-likelihood, from "
-            "which nothing can be drawn."
+            f"With dispersion= or var_weights=, {result.family.name} gives a quasi-likelihood, "
+            "from which nothing can be drawn."
         )
 
 

@@ -15,7 +15,7 @@ from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, each_fit
 from expfam_jax.core.family import Family
-from expfam_jax.inference._outcome import has_supremum
+from expfam_jax.core.status import has_supremum
 from expfam_jax.inference.resampling.by_rows import TILE, Samples
 from expfam_jax.mle.result import FitResult
 from expfam_jax.numerics.linalg import add_along

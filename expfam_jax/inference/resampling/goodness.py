@@ -8,10 +8,10 @@ from jaxtyping import Float, Int, PRNGKeyArray
 
 from expfam_jax.core import measure
 from expfam_jax.core.mode import Mode, enter
-from expfam_jax.core.status import Status, warn
+from expfam_jax.core.status import Status, has_supremum, warn
 from expfam_jax.core.support import Circle
 from expfam_jax.inference._comparable import within_half_a_turn
-from expfam_jax.inference._outcome import HypothesisTest, has_supremum
+from expfam_jax.inference._outcome import HypothesisTest
 from expfam_jax.inference.resampling import distances
 from expfam_jax.inference.resampling.by_rows import Samples
 from expfam_jax.inference.resampling.distances import Statistic
