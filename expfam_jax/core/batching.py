@@ -21,6 +21,7 @@ from jax import lax
 from jaxtyping import Array, Int, PyTree
 
 from expfam_jax.core.mode import Mode, is_traced
+from expfam_jax.core.packing import Packed
 from expfam_jax.core.sharding import on_devices
 from expfam_jax.numerics import backend
 
@@ -168,6 +169,12 @@ def _run(
     return lax.fori_loop(0, -((first - last) // block), store, blank)
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run_packed(kernel: Callable[..., PyTree], static: tuple[Hashable, ...], given: Packed) -> Any:
+    with backend.full_precision():
+        return Packed.of(jnp, backend.unfused(kernel(*static, *backend.unfused(given.unpack()))))
+
+
 def map_fits(
     mode: Mode,
     kernel: Callable[..., PyTree],
@@ -198,15 +205,21 @@ def map_fits(
         found = _run(kernel, static, block, gather, fits, source, shared, None)
         return jax.tree.map(lambda a: a[:total], found)
 
-    def run(select: Any, span: np.ndarray | None = None) -> PyTree:
+    def arguments(select: Any) -> PyTree:
         part = fits if select is None else jax.tree.map(lambda a: a[select], fits)
-        part = gather(source, *part) if gather else part
-        if len(jax.tree.leaves(part)[0]) > block:
+        return gather(source, *part) if gather else part
+
+    def run(select: slice, span: np.ndarray) -> PyTree:
+        part = arguments(select)
+        if select.stop - select.start > block:
             part = jax.tree.map(_Shifted.around, part)
         return _run(kernel, static, block, None, part, None, shared, span)
 
     if total <= block:
-        return jax.tree.map(lambda a: np.asarray(a)[:total], run(_padding(total, block)))
+        select = _padding(total, block)
+        given = Packed.of(np, (*arguments(select), *shared))
+        found = _run_packed(kernel, static, given).on_host().unpack()
+        return found if select is None else jax.tree.map(lambda a: a[:total], found)
     if not backend.current().is_host:
         shared = jax.device_put(shared)  # once, and not with each task
     return _run_tasks(run, total, block, max(1, backend.current().task // (block * cost)))

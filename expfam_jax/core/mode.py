@@ -66,16 +66,33 @@ class Mode(NamedTuple):
             return jax.tree.map(_read_only, tree)
         if self.split is not None:
             return jax.tree.map(self.split.publish, tree)
-        return jax.device_put(tree, self.device) if self.on_host else tree
+        if not self.on_host:
+            return tree
+        return jax.device_put(tree, self.device) if self.device else _to_jax(tree)
 
 
 FLOAT64 = Mode(np.dtype(np.float64), numpy=True, traced=False, on_host=True)
 
 
 def _read_only(leaf: Any) -> Any:
-    array = np.asarray(leaf).view()
-    array.flags.writeable = False
-    return array if array.ndim else array[()]
+    array = np.asarray(leaf)
+    if not array.ndim:
+        return array[()]
+    array = array.view()
+    array.setflags(write=False)
+    return array
+
+
+_through_jit = jax.jit(lambda scalars: scalars)
+
+
+def _to_jax(tree: PyTree) -> PyTree:
+    """`jax.device_put`. For the many scalars of one fit, a jitted call takes a quarter as long."""
+    leaves, structure = jax.tree.flatten(tree)
+    if len(scalars := [leaf for leaf in leaves if not np.ndim(leaf)]) < 4:
+        return jax.device_put(tree)
+    moved = iter(_through_jit(scalars))
+    return structure.unflatten(jax.device_put(a) if np.ndim(a) else next(moved) for a in leaves)
 
 
 def is_traced() -> bool:
@@ -94,7 +111,8 @@ def _choose(arguments: PyTree) -> Mode:
     traced = is_traced() or any(isinstance(array, jax.core.Tracer) for array in arrays)
     if not arrays and not traced:
         return FLOAT64
-    floats = [array for array in arrays if jnp.issubdtype(array.dtype, jnp.inexact)]
+    kinds = {(array.dtype, getattr(array, "weak_type", 0)): array for array in arrays}.values()
+    floats = [array for array in kinds if jnp.issubdtype(array.dtype, jnp.inexact)]
     dtype = jnp.promote_types(jnp.finfo(jnp.result_type(float, *floats)).dtype, np.float32)
     if traced:
         return Mode(dtype, numpy=False, traced=True, on_host=False, split=Split.of(arrays))

@@ -6,6 +6,7 @@ need no padding to the largest, a long sample needs little memory, and every sum
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from expfam_jax.core.sharding import Across, Axes, from_all, on_devices
 _TILE = 2**16  # the most numbers in a tile
 _LONGEST_WHOLE = 64  # tiles: a lane of a dense batch is not cut until it is longer
 SMALL_JOB = 2**16  # rows: below this, padding costs less than compiling for each length
+_EXACT_LENGTHS = 3  # of large dense batches, that get a kernel of their own
 
 
 class Runs(NamedTuple):
@@ -58,9 +60,18 @@ class Reduction(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class _Whole:
     mode: Mode
+    width: int | None  # that the rows are padded to
 
-    def __call__(self, _: None, per_run: PyTree, rows: PyTree) -> tuple[PyTree, PyTree, None]:
-        return per_run, self.mode.floats(rows), None
+    def __call__(self, _: None, per_run: PyTree, rows: PyTree) -> tuple[PyTree, PyTree, Any]:
+        if (width := self.width) is None:
+            return per_run, self.mode.floats(rows), None
+        leaves, structure = jax.tree.flatten(rows)
+        fits, length = leaves[0].shape[:2]
+        padded = [np.zeros((fits, width, *a.shape[2:]), self.mode.dtype) for a in leaves]
+        present = np.zeros((fits, width), bool)
+        for whole, part in zip([*padded, present], [*leaves, True], strict=True):
+            whole[:, :length] = part
+        return per_run, structure.unflatten(padded), present
 
 
 def cut_windows(mode: Mode, rows: Any, lane: Any, start: Any, width: int) -> Any:
@@ -103,14 +114,30 @@ def _tiles(
     return tiles.reshape(-1, 5)
 
 
-def _width(sizes: Int[np.ndarray, " runs"], lanes: int, widest: int) -> int:
+def _width(longest: int, total: int, runs: int, lanes: int, widest: int) -> int:
     """One tile per run where that wastes little, else tiles of about half the mean run."""
-    longest, total = sizes.max(initial=1), sizes.sum()
     for base in (4, 2):
         width = max(4, next_power(base, longest))
-        if width <= widest and lanes * len(sizes) * width <= max(2 * lanes * total, 4 * SMALL_JOB):
+        if width <= widest and lanes * runs * width <= max(2 * lanes * total, 4 * SMALL_JOB):
             return width
-    return min(widest, max(4, next_power(2, total / max(len(sizes), 1) / 4)))
+    return min(widest, max(4, next_power(2, total / max(runs, 1) / 4)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _exact_lengths(*kernel: Hashable) -> set[int]:
+    return set()
+
+
+def _gets_own_kernel(mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree) -> bool:
+    """Padding slows a pass by half, and compiling takes as long as many, so few lengths do."""
+    lanes, length = jax.tree.leaves(rows)[0].shape[:2]
+    if not mode.on_host or lanes * length <= SMALL_JOB:
+        return not mode.on_host
+    structure = jax.tree.structure((per_run, rows))
+    lengths = _exact_lengths(reduction, structure, mode.dtype, next_power(4, lanes))
+    if len(lengths) < _EXACT_LENGTHS:
+        lengths.add(length)
+    return length in lengths
 
 
 def lengthen(xp: Any, rows: Any, length: int) -> Any:
@@ -125,7 +152,7 @@ def _by_tiles(
 ) -> tuple[PyTree, np.ndarray]:
     """The result of each tile, shaped (lanes, tiles), and how many tiles each run has."""
     lanes, length = jax.tree.leaves(rows)[0].shape[:2]
-    width = _width(sizes, lanes, reduction.widest)
+    width = _width(int(sizes.max(initial=1)), int(sizes.sum()), len(sizes), lanes, reduction.widest)
     if length < width:
         rows, length = jax.tree.map(lambda a: lengthen(mode.xp, a, width), rows), width
     counts = np.maximum(1, -(-sizes // width))
@@ -143,18 +170,25 @@ def _by_tiles(
     return reshape_batch(reduced, 1, (lanes, len(run))), counts
 
 
-def _whole(mode: Mode, reduction: Reduction, per_run: PyTree, rows: PyTree, parts: int) -> PyTree:
-    """The results, shaped (lanes, parts), of each lane cut into equal parts, with no mask."""
+def _whole(
+    mode: Mode,
+    reduction: Reduction,
+    per_run: PyTree,
+    rows: PyTree,
+    parts: int = 1,
+    width: int | None = None,
+) -> PyTree:
+    """The results, shaped (lanes, parts), of each lane cut into equal parts, padded to `width`."""
     lanes, length = jax.tree.leaves(rows)[0].shape[:2]
     fits = (
         jax.tree.map(lambda a: a[:, 0].repeat(parts), per_run),
-        reshape_batch(rows, 2, (lanes * parts, length // parts)),
+        rows if parts == 1 else reshape_batch(rows, 2, (lanes * parts, length // parts)),
     )
-    cost = length // parts * reduction.row_cost
-    reduced = map_fits(
-        mode, reduction.kernel, fits, cost=cost, static=reduction.static, gather=_Whole(mode)
+    cost, gather = (width or length // parts) * reduction.row_cost, _Whole(mode, width)
+    found = map_fits(
+        mode, reduction.kernel, fits, cost=cost, static=reduction.static, gather=gather
     )
-    return reshape_batch(reduced, 1, (lanes, parts))
+    return reshape_batch(found, 1, (lanes, parts))
 
 
 def _on_one_device(
@@ -202,21 +236,25 @@ def reduce_runs(
         static = mode.local, first, then, own, row_axes
         arguments = (per_run, (lane_axes,)), (rows, (lane_axes, row_axes))
         return on_devices(mode.split, _on_one_device, static, arguments, (lane_axes,))
-    dense = len(runs.sizes) == 1 and length > 0 and (lanes * length > SMALL_JOB or not mode.on_host)
-    if dense and length <= first.widest * (1 if lanes == 1 else _LONGEST_WHOLE):
-        return _whole(mode, first, per_run, rows, 1)
+    dense, widest = len(runs.sizes) == 1 and length > 0, first.widest
+    is_short = length <= widest * (1 if lanes == 1 else _LONGEST_WHOLE)
+    if dense and is_short and _gets_own_kernel(mode, first, per_run, rows):
+        return _whole(mode, first, per_run, rows)
+    if dense and length <= widest:
+        return _whole(mode, first, per_run, rows, width=_width(length, length, 1, lanes, widest))
     if dense and lanes == 1 and not (mode.on_host or mode.split or is_traced()):
         return _as_one_program(mode, first, then, (length,), (), per_run, rows)
     if dense and lanes == 1:
-        parts, rest = divmod(length, first.widest)
+        parts, rest = divmod(length, widest)
         body, tail = (
             jax.tree.map(lambda a, cut=cut: a[:, cut], rows)
             for cut in (slice(length - rest), slice(length - rest, None))
         )
-        halves = (
-            _whole(mode, first, per_run, body, parts),
-            _by_tiles(mode, first, per_run, tail, np.array([rest]))[0],
-        )
+        halves = [_whole(mode, first, per_run, body, parts)]
+        if rest:
+            halves.append(
+                _whole(mode, first, per_run, tail, width=widest if mode.on_host else None)
+            )
         reduced = jax.tree.map(lambda *pair: mode.xp.concatenate(pair, axis=1), *halves)
         counts = np.array([jax.tree.leaves(reduced)[0].shape[1]])
     else:

@@ -4,14 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
-
-from expfam_jax.core.batching import next_power
 from expfam_jax.core.broadcasting import Batched
 from expfam_jax.core.chunks import Stream, stream_of
 from expfam_jax.core.family import Family
 from expfam_jax.core.mode import Mode
-from expfam_jax.core.tiles import Runs
 from expfam_jax.mle.sample import NanPolicy, Sample, read_sample
 
 _Part = TypeVar("_Part")
@@ -40,35 +36,21 @@ def stream_for(
     return stream
 
 
-def _padded(sample: Sample) -> Sample:
-    """With rows of weight 0, up to a power of 2."""
-    rows, ndim = int(sample.runs.sizes[0]), len(sample.lanes)
-    more = next_power(2, rows) - rows
-    weights = np.ones((*sample.lanes, rows), bool) if sample.weights is None else sample.weights
-    x, weights = (
-        np.pad(a, [(0, more * (axis == ndim)) for axis in range(a.ndim)])
-        for a in (sample.x, weights)
-    )
-    return sample._replace(x=x, weights=weights, runs=Runs(np.array([rows + more])))
-
-
 def samples(
     mode: Mode, family: Family, stream: Stream, nan_policy: NanPolicy
 ) -> Iterator[tuple[int, Sample]]:
     """Each chunk as it is read for an ordinary call, with the number of its first row."""
-    form = length = None
+    form = None
     for first, chunk in stream:
         sample = read_sample(mode, family, nan_policy=nan_policy, data=None, first=first, **chunk)
         own = sample.lanes, sample.event, sample.labels.columns, sample.labels.parts
-        form, length = form or own, length or sample.runs.sizes.sum()
+        form = form or own
         if own != form:
             raise ValueError(
                 f"The chunk at row {first} differs from the first in its batch, its columns or the "
                 f"shape of an observation: x is {sample.x.shape}. Chunks are cut along the rows."
             )
-        # A dense batch is compiled for its length.
-        dense = math.prod(sample.lanes) > 1 and sample.labels.groups is None
-        yield first, _padded(sample) if dense and sample.runs.sizes[0] != length else sample
+        yield first, sample
 
 
 def as_a_tree(join: Callable[[_Part, _Part], _Part], parts: Iterable[_Part]) -> _Part:

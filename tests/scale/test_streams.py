@@ -56,7 +56,7 @@ def test_new_lengths_do_not_compile(rng):
         ef.summarize(NORMAL, ef.Chunks(rng.normal(size=(3, n)) for n in lengths))
         return len(jax.extend.backend.get_backend().live_executables())
 
-    assert fit([30_000, 30_001]) == fit([30_000, *range(25_000, 25_010)])
+    assert fit(range(30_000, 30_004)) == fit(range(25_000, 25_010))
 
 
 def test_the_negative_binomial_is_fitted_to_a_tally(rng):
