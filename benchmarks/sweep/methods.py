@@ -65,6 +65,11 @@ def _fisher(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.stack([special.polygamma(1, a), 1 / b, 1 / b, a / b**2], -1)
 
 
+def _entropy(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """`scipy.stats` loops in Python for it."""
+    return a - np.log(b) + special.gammaln(a) + (1 - a) * special.psi(a)
+
+
 def _kl(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """To the unit exponential."""
     return (a - 1) * special.psi(a) - special.gammaln(a) + np.log(b) + a * (1 - b) / b
@@ -129,7 +134,7 @@ def _mean_of_x(eta: Any) -> Any:
 _OF_ETA = {
     "mean": (GAMMA.mean, lambda a, b: (special.psi(a) - np.log(b), a / b)),
     "fisher": (GAMMA.fisher, _fisher),
-    "entropy": (GAMMA.entropy, lambda a, b: stats.gamma.entropy(a, scale=1 / b)),
+    "entropy": (GAMMA.entropy, _entropy),
     "kl": (lambda eta: GAMMA.kl(eta, (0.0, -1.0)), _kl),
     "params": (lambda eta: tuple(GAMMA.params(eta).values()), lambda a, b: (a - 1 + 1, -b)),
 }

@@ -11,11 +11,13 @@ import numpy as np
 from jaxtyping import PyTree
 
 from expfam_jax.core import intake
+from expfam_jax.core.batching import map_fits
 from expfam_jax.core.definition import Defined, Definition, Layout
 from expfam_jax.core.mode import Mode
 from expfam_jax.numerics import backend
 
 _TEMPORARIES = 16  # arrays that a long sum keeps at once
+_SPILL = 16  # blocks of the batching driver, that those arrays may fill
 _WIDEST_EVENT = 512  # the search for an observation's size, where η alone is given, ends here
 
 _Kind = Literal["point", "named", "mean"]  # the methods' parameter, its named form, or a mean of T
@@ -58,6 +60,7 @@ class Batched(NamedTuple):
         )
 
 
+@functools.lru_cache(maxsize=256)
 def batch_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
     try:
         return np.broadcast_shapes(*shapes)
@@ -70,7 +73,8 @@ def batch_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def reshape_batch(tree: PyTree, batch_ndim: int, batch: tuple[int, ...]) -> PyTree:
-    return jax.tree.map(lambda leaf: leaf.reshape(batch + leaf.shape[batch_ndim:]), tree)
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten([leaf.reshape(batch + leaf.shape[batch_ndim:]) for leaf in leaves])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -173,6 +177,12 @@ def _in_blocks(function: Callable[..., PyTree], in_axes: Any, block: int) -> Cal
     return mapped
 
 
+def _cost(definition: Definition, cores: list[int], work: int) -> int:
+    """About how many numbers one call holds, given the size of each of its arguments."""
+    sums = _TEMPORARIES * max(work, definition.work_at(sum(cores)))
+    return max(*cores, max(sums, 1) * max(definition.row_work, 1))
+
+
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
 def _vectorised(
     function: Callable[..., PyTree],
@@ -192,9 +202,7 @@ def _vectorised(
     batch = np.broadcast_shapes(*shapes)
     shapes = [(1,) * (len(batch) - len(shape)) + shape for shape in shapes]
     cores = [math.prod(a.shape[a.ndim - r :]) for a, r in zip(leaves, ranks, strict=True)]
-    definition = trees[0].definition
-    sums = _TEMPORARIES * max(work, definition.work_at(sum(cores)))
-    cost = math.prod(batch) * max(*cores, max(sums, 1) * max(definition.row_work, 1))
+    cost = math.prod(batch) * _cost(trees[0].definition, cores, work)
     held = backend.current().held  # a larger job is cut along its longest axis
     mapped: Callable[..., PyTree] = on_one
     for axis in reversed(range(len(batch))):
@@ -211,6 +219,40 @@ def _vectorised(
         return mapped(*squeezed)
 
 
+def _on_block(
+    task: tuple[Any, ...], structure: Any, axis: int, cut: tuple[bool, ...], own: Any, common: Any
+) -> PyTree:
+    parts = iter(common), (jnp.moveaxis(leaf, 0, axis) for leaf in own)
+    found = _vectorised(*task, *structure.unflatten(next(parts[is_cut]) for is_cut in cut))
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, 0), found)
+
+
+def _along_longest_axis(
+    mode: Mode, task: tuple[Any, ...], trees: list[PyTree], batch: tuple[int, ...]
+) -> PyTree:
+    """The batching driver takes that axis, so that every core works and no length compiles."""
+    (*_, ranks, work), axis = task, batch.index(max(batch))
+    leaves, structure = jax.tree.flatten(trees)
+    cut, cores, own, common = [], [], [], []
+    for leaf, rank in zip(map(np.asarray, leaves), ranks, strict=True):
+        full = leaf.reshape((1,) * (len(batch) + rank - leaf.ndim) + leaf.shape)
+        cut.append(full.shape[axis] > 1)
+        cores.append(math.prod(full.shape[len(batch) :]))
+        own += [np.moveaxis(full, axis, 0) if axis else full] if cut[-1] else []
+        common += [] if cut[-1] else [full]
+    # Temporaries may spill from the cache: a smaller block would compute a shared A more often.
+    each = max(4 * sum(cores), _cost(trees[0].definition, cores, work) // _SPILL)
+    found = map_fits(
+        mode,
+        _on_block,
+        (own,),
+        cost=each * math.prod(batch) // batch[axis],
+        static=(task, structure, axis, tuple(cut)),
+        shared=(common,),
+    )
+    return jax.tree.map(lambda leaf: np.moveaxis(leaf, 0, axis), found) if axis else found
+
+
 def apply(
     mode: Mode,
     function: Callable[..., PyTree],
@@ -224,8 +266,11 @@ def apply(
     `work` is how many numbers one call holds, where that is more than A does.
     """
     everything = (Batched.scalars(mode.floats(family)), *arguments)
-    batch_shape(*(shape for argument in everything for shape in argument.shapes()))
+    batch = batch_shape(*(shape for argument in everything for shape in argument.shapes()))
     ranks = tuple(rank for argument in everything for rank in argument.ranks)
     trees = [argument.tree for argument in everything]
+    task = function, static, ranks, work
+    if mode.on_host and math.prod(batch) > 1:
+        return mode.output(_along_longest_axis(mode, task, trees, batch))
     trees = trees if mode.split is None else jax.tree.map(mode.split.admit, trees)
-    return mode.output(_vectorised(function, static, ranks, work, *trees))
+    return mode.output(_vectorised(*task, *trees))

@@ -1,17 +1,16 @@
 """`Family`: an exponential family, with methods that are batched over η."""
 
-import dataclasses
 import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from expfam_jax.core import calculus, inversion, measure, tails
+from expfam_jax.core import calculus, inversion, measure, sampling, tails
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import (
     Batched,
@@ -24,20 +23,28 @@ from expfam_jax.core.broadcasting import (
 )
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import Definition, Layout, ParameterRange
-from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.mode import Mode, enter, is_traced
 from expfam_jax.core.start import FixedStart
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.core.support import Support
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
+class Recipe(NamedTuple):
     """The static part of a family made by `family_factory`: who made it, and from what."""
 
     factory: Callable[..., "Family"]
     static: tuple[tuple[str, Hashable], ...]
     fixed_names: tuple[str, ...]
     starred: str  # the name of the factory's *arguments, if it has any
+
+
+def _build(recipe: Recipe, *fixed: Any) -> Definition:
+    given: dict[str, Any] = dict(recipe.static) | dict(zip(recipe.fixed_names, fixed, strict=True))
+    starred = given.pop(recipe.starred, ())
+    return recipe.factory.__wrapped__(*starred, **given).definition  # type: ignore[attr-defined]
+
+
+_build_once = functools.lru_cache(maxsize=256)(_build)
 
 
 def _uniform(x: Array) -> float:
@@ -195,10 +202,9 @@ class Family:
         """The defining functions, for one parameter and one observation."""
         if isinstance(self._source, Definition):
             return self._source
-        build = self._source.factory.__wrapped__  # type: ignore[attr-defined]
-        given: dict[str, Any] = dict(self._source.static) | self.fixed
-        starred = given.pop(self._source.starred, ())
-        return build(*starred, **given).definition
+        # Each copy of a pytree comes here. What is built under a trace may hold its tracers.
+        build = _build if self._fixed or is_traced() else _build_once
+        return build(self._source, *self._fixed)
 
     @property
     def log_partition(self) -> Callable[[PyTree], Float[Array, ""]]:
@@ -333,13 +339,10 @@ class Family:
         `key` is a JAX key, or an integer seed where NumPy should come out.
         """
         sizes = tuple(map(operator.index, shape if np.ndim(shape) else [shape]))  # type: ignore[arg-type]
+        if min(sizes, default=0) < 0:
+            raise ValueError(f"shape must not be negative, but is {shape}.")
         with enter(self, key, eta) as mode:
-            point = parameters(mode, self, eta, "eta")
-            batch = batch_shape(*point.shapes(), *Batched.scalars(self).shapes())
-            seed = jax.random.key(key) if isinstance(key, int | np.integer) else key
-            keys = Batched.leading(jax.random.split(seed, batch), len(batch))
-            work = 0 if self.definition.sampler else measure.WORK + 4 * min(math.prod(sizes), 2048)
-            x = apply(mode, calculus.sample, self, keys, point, static=(sizes,), work=work)
+            x = sampling.sample(mode, self, key, parameters(mode, self, eta, "eta"), sizes)
             return x[..., 0] + 1j * x[..., 1] if self.definition.is_complex else x
 
     def natural_from_mean(self, mean: PyTree) -> PyTree:
