@@ -47,16 +47,24 @@ def column(data: Any, value: Any) -> Any:
 
 def in_order(table: Any, names: Sequence[Any], role: str) -> Any:
     """The columns of a frame that have these names, in this order."""
+    if table.columns == list(names):
+        return table
     place = {name: position for position, name in enumerate(table.columns)}
     if missing := [name for name in names if name not in place]:
         raise ValueError(f"{role} lacks the column {missing[0]!r}.")
     return table[:, [place[name] for name in names]]
 
 
+def _of_each_type(frame: Any) -> Any:
+    """The first column of each type. The schema of a wide frame takes longer than its fits."""
+    types = list(getattr(frame.to_native(), "dtypes", ()))
+    return frame[:, sorted(map(types.index, set(types)))] if len(types) > 64 else frame
+
+
 def _from_table(table: Any, role: str) -> np.ndarray:
     import narwhals as nw
 
-    schema = table.schema if is_frame(table) else {table.name: table.dtype}
+    schema = _of_each_type(table).schema if is_frame(table) else {table.name: table.dtype}
     for name, dtype in schema.items():
         if dtype.is_temporal() or dtype == nw.String:
             raise TypeError(f"{role} must hold numbers, but column {name!r} has type {dtype}.")

@@ -27,8 +27,10 @@ from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, Sample
 from expfam_jax.mle.source import Source, read_source
 from expfam_jax.mle.summary import Summary, summarize_sample
-from expfam_jax.mle.tallies import tally
+from expfam_jax.mle.tallies import tally, tally_of
 from expfam_jax.mle.uncertainty import Fitted
+
+_WORTH_A_TALLY = 1024  # rows in a fit: past this, few of its counts are distinct
 
 
 def _log_likelihood(
@@ -110,9 +112,12 @@ def fit_sample(
     mode: Mode, family: Family, sample: Sample, prior: Batched | None, settings: tuple[Any, Any]
 ) -> FitResult:
     """`fit` for arguments that have been read. It neither raises for bad data nor warns."""
-    if family.definition.profile:
-        return fit_with_size(mode, sample, settings)
-    return fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
+    if not family.definition.profile:
+        return fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
+    sizes = sample.runs.sizes
+    if mode.on_host and sample.x.size and sizes.sum() > _WORTH_A_TALLY * len(sizes) > 0:
+        return fit_table(tally_of(sample).table(mode), False, settings, sample.batch, sample.labels)
+    return fit_with_size(mode, sample, settings)
 
 
 def _fit_source(source: Source, prior: Batched | None, settings: tuple[Any, Any]) -> FitResult:

@@ -1,4 +1,4 @@
-"""The distinct counts of a stream with their weights, which stand in for a summary."""
+"""The distinct counts of a long sample or a stream, and their weights, in place of a summary."""
 
 import math
 from typing import NamedTuple
@@ -40,12 +40,17 @@ class Tally(NamedTuple):
     def gathered(self) -> "Tally":
         import pandas as pd
 
-        sums = pd.Series(self.weight).groupby(list(self[:3])).sum()
-        lane, group, x = (sums.index.get_level_values(k).to_numpy() for k in range(3))
-        return Tally(lane, group, x, sums.to_numpy(), self.lanes, self.labels)
+        groups = math.prod(self.batch[len(self.lanes) :])
+        count, values = pd.factorize(self.x, sort=True)
+        fit = self.lane * groups + self.group
+        entry, keys = pd.factorize(fit * len(values) + count, sort=True)
+        fit, count = np.divmod(keys, len(values))
+        lane, group = np.divmod(fit, groups)
+        weight = np.bincount(entry, self.weight)
+        return Tally(lane, group, values[count], weight, self.lanes, self.labels)
 
 
-def _of_sample(sample: Sample) -> Tally:
+def tally_of(sample: Sample) -> Tally:
     (sizes, order), lanes = sample.runs, math.prod(sample.lanes)
     given = sample.x, np.ones(sample.x.shape) if sample.weights is None else sample.weights
     x, weight = (
@@ -71,7 +76,7 @@ def _join(a: Tally, b: Tally) -> Tally:
 
 def tally(mode: Mode, family: Family, stream: Stream, nan_policy: NanPolicy) -> Tally:
     def of_chunk(first: int, sample: Sample) -> Tally:
-        found = _of_sample(sample)
+        found = tally_of(sample)
         if not found.batch and (found.x == _BAD).any():
             raise ValueError(explain_bad_data(mode, family, sample, first))
         return found
