@@ -47,6 +47,12 @@ def _pool(process: int, threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads, thread_name_prefix="expfam_jax")
 
 
+def threads() -> tuple[ThreadPoolExecutor, int]:
+    """The pool that hands work to the current back end, and its size."""
+    count = backend.current().threads or workers()
+    return _pool(os.getpid(), count), count
+
+
 def _block_size(mode: Mode, cost: int) -> int:
     sizes = backend.current()
     budget = min(sizes.block, sizes.task) if mode.on_host else sizes.block

@@ -38,10 +38,12 @@ def fold(
     *,
     stride: Any = 1,
     join: Callable[[PyTree, PyTree], PyTree] = add,
+    used: Any = None,
 ) -> PyTree:
     """Join `function(start, fresh)` over every `stride`th chunk, beginning from zeros.
 
     The last chunk steps back over its neighbour, so `fresh` marks the rows not yet seen.
+    Chunks that begin after the first `used` rows are left out.
     """
 
     @jax.jit
@@ -51,7 +53,7 @@ def fold(
         return function(start, start + jnp.arange(chunk) >= begin)
 
     zeros = jax.tree.map(jnp.zeros_like, part.eval_shape(0))
-    count = -(-rows // (chunk * stride))
+    count = -(-(rows if used is None else used) // (chunk * stride))
 
     def over(function: Callable[[Array], PyTree], count: Any) -> PyTree:
         return lax.fori_loop(0, count, lambda index, so_far: join(so_far, function(index)), zeros)

@@ -1,6 +1,7 @@
 """Hidden Markov models."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,10 @@ from expfam_jax.latent.records import At, Rows, Totals
 from expfam_jax.latent.viterbi import viterbi
 
 _STAYING = (0.7, 0.0, 0.9)  # by restart: the chance of keeping a state, beyond its share
+
+
+def _emit(given: Members, step: Rows) -> Float[Array, "k lanes"]:
+    return jnp.where(step.weight > 0, given.at(step.x)[0], 0)
 
 
 @jax.tree_util.register_dataclass
@@ -39,26 +44,34 @@ class HiddenMarkov(Mixture):
         weight, repeats = (ones if a is None else a for a in (rows.weight, rows.repeats))
         filled = Rows(rows.x, weight, rows.first > 0, repeats)
         laid_out = jax.tree.map(
-            lambda a, fill: chains.into_lanes(a, lanes, fill), filled, Rows(rows.x[0], 0, 1, 0)
+            lambda a, fill: chains.into_lanes(a, lanes, fill, rows.used),
+            filled,
+            Rows(rows.x[0], 0, 1, 0),
         )
-        return laid_out._replace(across=rows.across)
+        return laid_out._replace(across=rows.across, used=rows.used)
 
-    def _smooth(self, at: At, rows: Rows, adding: bool) -> chains.Smoothed:
-        def of(given: Members) -> chains.Smoothed:
-            def emit(step: Rows) -> Array:
-                return jnp.where(step.weight > 0, given.at(step.x)[0], 0)
-
-            def collect(step: Rows, shares: Array) -> tuple[Array, Array]:
-                return given.at(step.x)[1](step.weigh(shares))
-
-            return chains.smooth(
-                at.logs, self.arranged(rows), emit, collect if adding else None, self.has_zeros
-            )
+    def crossing(self, at: At, rows: Rows) -> tuple[Array, Array]:
+        def of(given: Members) -> tuple[Array, Array]:
+            return chains.crossing(at.logs, rows, functools.partial(_emit, given), self.has_zeros)
 
         return with_members(self, at, of)
 
-    def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
-        found = self._smooth(at, rows := self.arranged(rows), adding=True)
+    def _smooth(
+        self, at: At, rows: Rows, adding: bool, stretch: chains.Stretch | None = None
+    ) -> chains.Smoothed:
+        def of(given: Members) -> chains.Smoothed:
+            def collect(step: Rows, shares: Array) -> tuple[Array, Array]:
+                return given.at(step.x)[1](step.weigh(shares))
+
+            steps = functools.partial(_emit, given), collect if adding else None
+            return chains.smooth(at.logs, self.arranged(rows), *steps, self.has_zeros, stretch)
+
+        return with_members(self, at, of)
+
+    def expect(
+        self, at: At, rows: Rows, stretch: chains.Stretch | None = None
+    ) -> tuple[Float[Array, ""], Totals]:
+        found = self._smooth(at, rows := self.arranged(rows), True, stretch)
         mass, sums = found.states
         return (found.logs * rows.repeats).sum(), Totals(mass, sums, found.counts)
 

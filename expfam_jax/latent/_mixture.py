@@ -136,8 +136,8 @@ class Mixture(Model):
         """By the first mean statistic."""
 
         def first(point: Array, frame: Any) -> Array:
-            eta = self.statistic.unravel(members.natural(self, point, frame)[0])
-            mean = jax.grad(self.family.definition.within(frame).full.A)(eta)
+            mean = members.mean(self, members.natural(self, point, frame)[0], frame)
+            mean = self.statistic.unravel(mean)
             return ravel(restate(self.family.definition.full, mean, point[0], frame)[0])[0]
 
         return jnp.argsort(jax.vmap(first)(at.members, at.frames))

@@ -6,6 +6,7 @@ pass multiplies each lane's transition matrices, which gives the messages at the
 after another on a CPU, and by a parallel scan on an accelerator, which has many more lanes.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Int, PyTree
 
 from expfam_jax.core.blocks import add
 from expfam_jax.latent.members import largest, normalise
@@ -23,6 +24,8 @@ from expfam_jax.numerics.backend import unfused
 from expfam_jax.numerics.linalg import add_along, long_product
 
 _Message = Float[Array, "k lanes"]
+_Products = Float[Array, "k k lanes"]  # of matrices, whose columns are the earlier state
+_Emit = Callable[[Rows], _Message]
 
 _IN_CACHE = 8000  # states × lanes
 _MOST_STATES = 24  # beyond which the k³ of the first pass outweighs its gain
@@ -65,9 +68,36 @@ def lanes_for(rows: int, k: int) -> int:
     return 1 if k > _MOST_STATES else min(wanted, _IN_CACHE // k)
 
 
-def into_lanes(a: Array, lanes: int, fill: Any) -> Float[Array, "steps lanes *rest"]:
+def into_lanes(
+    a: Array, lanes: int, fill: Any, used: Int[Array, ""] | None = None
+) -> Float[Array, "steps lanes *rest"]:
+    """If only the first rows are `used`, those fill the first steps of all the lanes."""
+    if used is not None:
+        step, steps = jnp.arange(-(-len(a) // lanes))[:, None], -(-used // lanes)
+        index = step + steps * jnp.arange(lanes)
+        real = jnp.expand_dims((step < steps) & (index < used), range(2, a.ndim + 1))
+        return jnp.where(real, a.take(index, axis=0, mode="clip"), fill).astype(a.dtype)
     padding = jnp.broadcast_to(fill, (-len(a) % lanes, *a.shape[1:])).astype(a.dtype)
     return jnp.concatenate([a, padding]).reshape(lanes, -1, *a.shape[1:]).swapaxes(0, 1)
+
+
+def _scan(rows: Rows, step: Any, state: PyTree, given: PyTree, reverse: bool = False) -> Any:
+    """`lax.scan` over the steps that hold the rows which are used. The other steps give 1."""
+    if rows.used is None:
+        return lax.scan(step, state, given, reverse=reverse)
+    (most, lanes), step = rows.x.shape[:2], jax.jit(step)
+    steps = -(-rows.used // lanes)
+
+    def body(count: Array, both: Any) -> Any:
+        index = steps - 1 - count if reverse else count
+        take = functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False)
+        state, found = step(both[0], jax.tree.map(take, given))
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
+        return state, jax.tree.map(put, both[1], found)
+
+    shapes = step.eval_shape(state, jax.tree.map(lambda a: a[0], given))[1]
+    blank = jax.tree.map(lambda a: jnp.ones((most, *a.shape), a.dtype), shapes)
+    return lax.fori_loop(0, steps, body, (state, blank))
 
 
 def out_of_lanes(a: Float[Array, "steps ... lanes"], rows: int) -> Float[Array, "rows ..."]:
@@ -89,7 +119,7 @@ def reached(algebra: _Algebra, matrices: Float[Array, "k k ... lanes"]) -> Array
     return jnp.concatenate([over(even, total(even)), total(so_far)[..., :-1]], -1)
 
 
-def _at_the_ends(algebra: _Algebra, products: Float[Array, "k k lanes"]) -> tuple[Array, Array]:
+def _at_the_ends(algebra: _Algebra, products: _Products) -> tuple[Array, Array]:
     """The forward message that enters each lane, and the backward one at its last row."""
     times, over, total = algebra.times, algebra.over, algebra.total
     if is_parallel(len(products)):  # one scan serves both directions
@@ -117,60 +147,105 @@ class Smoothed(NamedTuple):
     counts: Float[Array, "k_and_1 k"]  # of the first states, and of each transition
 
 
-def smooth(
-    logs: Float[Array, "k_and_1 k"],
-    rows: Rows,
-    emit: Callable[[Rows], _Message],
-    collect: Callable[[Rows, _Message], PyTree] | None,
-    in_logs: bool,
-) -> Smoothed:
+class _Chain:
     """`logs` are those of the initial distribution, then of each row of the transition matrix.
-
-    The rows are shaped (steps, lanes). At one step of them `emit` gives the log-densities, and
-    `collect` takes the states' probabilities to something to add up.
 
     Scaled probabilities are exact while no transition is 0: no state is then ever far less likely
     than another. Otherwise the recursions must run `in_logs`.
     """
-    algebra, k, lanes = _LOGS if in_logs else _SCALED, logs.shape[1], rows.x.shape[1]
-    times, over, total = algebra.times, algebra.over, algebra.total
-    initial, transition = (
-        unfused(algebra.from_log(logs[0])),
-        unfused(algebra.from_log(logs[1:])),
-    )
-    ones = algebra.from_log(jnp.zeros((k, lanes), logs.dtype))
 
-    def through(matrix: Array, message: Array) -> Array:
+    def __init__(self, logs: Float[Array, "k_and_1 k"], in_logs: bool) -> None:
+        self.algebra, self.in_logs, self.k = _LOGS if in_logs else _SCALED, in_logs, logs.shape[1]
+        self.initial, self.transition = unfused(
+            (self.algebra.from_log(logs[0]), self.algebra.from_log(logs[1:]))
+        )
+
+    def through(self, matrix: Array, message: Array) -> Array:
         """The product. A message's first axis is the state, and its last the lane."""
-        if not (in_logs or is_parallel(k)):  # a GPU fuses the sum below, but not a product
+        if not (self.in_logs or is_parallel(self.k)):  # a GPU fuses the sum below, but no product
             return unfused(jnp.tensordot(matrix, message, 1))
-        return total(times(message[:, None], jnp.expand_dims(matrix.T, range(2, message.ndim + 1))))
+        wide = jnp.expand_dims(matrix.T, range(2, message.ndim + 1))
+        return self.algebra.total(self.algebra.times(message[:, None], wide))
 
-    def ahead(message: Array, mass: Array, first: Array) -> Array:
-        begun = times(jnp.expand_dims(initial, range(1, message.ndim)), mass)
-        return jnp.where(first, begun, through(transition.T, message))
+    def ahead(self, message: Array, mass: Array, first: Array) -> Array:
+        begun = self.algebra.times(jnp.expand_dims(self.initial, range(1, message.ndim)), mass)
+        return jnp.where(first, begun, self.through(self.transition.T, message))
 
-    def multiply(product: Array, step: Rows) -> tuple[Array, Any]:
-        emitted = lax.optimization_barrier(emit(step))  # so that none exceeds its own maximum
-        top = largest(emitted)
-        likelihood = unfused(algebra.from_log(emitted - top))
-        if lanes > 1:  # the scale is a step behind, which saves a pass
-            mass = unfused(total(product))
-            scaled = unfused(over(likelihood, total(mass)))
-            product = times(ahead(product, mass, step.first), scaled[:, None])
-        return product, (likelihood, top)
+    def first_pass(self, rows: Rows, emit: _Emit, multiplies: bool) -> tuple[_Products, Any]:
+        """Each lane's product of matrices; and each row's scaled likelihoods, with the scale."""
+        algebra = self.algebra
 
-    products, (likelihoods, tops) = lax.scan(
-        multiply, identities(algebra, k, lanes, logs.dtype), rows
-    )
-    entering, leaving = _at_the_ends(algebra, products)
+        def multiply(product: Array, step: Rows) -> tuple[Array, Any]:
+            emitted = lax.optimization_barrier(emit(step))  # so that none exceeds its own maximum
+            top = largest(emitted)
+            likelihood = unfused(algebra.from_log(emitted - top))
+            if multiplies:  # the scale is a step behind, which saves a pass
+                mass = unfused(algebra.total(product))
+                scaled = unfused(algebra.over(likelihood, algebra.total(mass)))
+                product = algebra.times(self.ahead(product, mass, step.first), scaled[:, None])
+            return product, (likelihood, top)
+
+        none_yet = identities(algebra, self.k, rows.x.shape[1], self.initial.dtype)
+        return _scan(rows, multiply, none_yet, rows._replace(used=None))
+
+
+def crossing(
+    logs: Float[Array, "k_and_1 k"], rows: Rows, emit: _Emit, in_logs: bool
+) -> tuple[_Products, Float[Array, "k k"]]:
+    """For a stretch of a longer chain: the product of each lane's matrices, and that of all."""
+    chain = _Chain(logs, in_logs)
+    algebra, products = chain.algebra, chain.first_pass(rows, emit, multiplies=True)[0]
+
+    def join(so_far: Array, product: Array) -> tuple[Array, None]:
+        whole = algebra.total(algebra.times(product.T[:, :, None], so_far[:, None]))
+        return algebra.over(whole, algebra.total(algebra.total(whole))), None
+
+    none_yet = identities(algebra, chain.k, 1, logs.dtype)[..., 0]
+    return products, lax.scan(join, none_yet, jnp.moveaxis(products, -1, 0))[0]
+
+
+class Stretch(NamedTuple):
+    """Where some rows lie in a longer chain, from the `crossing` of each of its stretches."""
+
+    products: _Products  # of these rows
+    wholes: Float[Array, "k k most"]  # of each stretch, and then padding
+    index: Int[Array, ""]
+    count: Int[Array, ""]
+
+    def ends(self, algebra: _Algebra) -> tuple[Array, Array]:
+        """The other stretches are further lanes, on either side of these."""
+        k, _, most = self.wholes.shape
+        place, skipped = jnp.arange(most), identities(algebra, k, most, self.wholes.dtype)
+        before = jnp.where(place < self.index, self.wholes, skipped)
+        after = jnp.where((place > self.index) & (place < self.count), self.wholes, skipped)
+        found = _at_the_ends(algebra, jnp.concatenate([before, self.products, after], -1))
+        return found[0][:, most:-most], found[1][:, most:-most]
+
+
+def smooth(
+    logs: Float[Array, "k_and_1 k"],
+    rows: Rows,
+    emit: _Emit,
+    collect: Callable[[Rows, _Message], PyTree] | None,
+    in_logs: bool,
+    stretch: Stretch | None = None,
+) -> Smoothed:
+    """The rows are shaped (steps, lanes). At one step of them `emit` gives the log-densities, and
+    `collect` takes the states' probabilities to something to add up.
+    """
+    chain, (k, lanes) = _Chain(logs, in_logs), (logs.shape[1], rows.x.shape[1])
+    algebra, transition, through = chain.algebra, chain.transition, chain.through
+    times, over, total = algebra.times, algebra.over, algebra.total
+    one, steps = algebra.from_log(jnp.zeros(lanes, logs.dtype)), rows._replace(used=None)
+    products, (likelihoods, tops) = chain.first_pass(rows, emit, lanes > 1 and stretch is None)
+    entering, leaving = stretch.ends(algebra) if stretch else _at_the_ends(algebra, products)
 
     def forward(before: _Message, given: Any) -> tuple[_Message, Any]:
-        joint = unfused(times(ahead(before, ones[0], given[1]), given[0]))
+        joint = unfused(times(chain.ahead(before, one, given[1]), given[0]))
         density = unfused(total(joint))
         return over(joint, density), (before, density)
 
-    last, (befores, densities) = lax.scan(forward, entering, (likelihoods, rows.first))
+    last, (befores, densities) = _scan(rows, forward, entering, (likelihoods, rows.first))
 
     def backward(state: Any, given: Any) -> tuple[Any, Any]:
         (here, begins, moves, sums), (step, before) = state, given
@@ -188,8 +263,8 @@ def smooth(
         return (earlier, begins, moves, add(sums, collect(step, shares))), None
 
     end, nothing = times(last, leaving), jnp.zeros((k, lanes), logs.dtype)
-    sums = collect and collect(jax.tree.map(lambda a: a[0], rows), nothing)
+    sums = collect and collect(jax.tree.map(lambda a: a[0], steps), nothing)
     state = over(end, total(end)), nothing, jnp.zeros_like(transition), sums
-    (_, begins, moves, sums), states = lax.scan(backward, state, (rows, befores), reverse=True)
+    (_, begins, moves, sums), states = _scan(rows, backward, state, (steps, befores), reverse=True)
     counts = jnp.concatenate([begins.sum(1)[None], moves])
     return Smoothed(algebra.to_log(densities) + tops, states if collect is None else sums, counts)

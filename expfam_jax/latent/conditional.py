@@ -34,14 +34,12 @@ class Conditional(Model):
 
     def _parts(self, at: At) -> tuple[Array, Array, Frame, Callable[..., Array]]:
         frame = jax.tree.map(lambda a: a[0], at.frames)
-        eta, definition = members.natural(self, at.members[0], frame)[0], self.family.definition
-        mean = jax.grad(lambda flat: definition.within(frame).full.A(self.statistic.unravel(flat)))
-        return (
-            eta,
-            mean(eta),
-            frame,
-            lambda flat, x: self.log_prob(self.statistic.unravel(flat), frame, x),
-        )
+        eta = members.natural(self, at.members[0], frame)[0]
+
+        def log_prob(flat: Array, x: Array) -> Array:
+            return self.log_prob(self.statistic.unravel(flat), frame, x)
+
+        return eta, members.mean(self, eta, frame), frame, log_prob
 
     def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
         eta, mean, _, log_prob = self._parts(at)

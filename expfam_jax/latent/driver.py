@@ -1,4 +1,4 @@
-"""The one EM driver: a safeguarded step for one run, and the loop over a block of restarts.
+"""The one EM driver: a safeguarded step for one run.
 
 Lengths are in standard errors, so no test depends on units.
 """
@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core import inversion
-from expfam_jax.core.blocks import add, each
+from expfam_jax.core.blocks import add
 from expfam_jax.core.centring import Frame, frame_of
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import select
@@ -35,7 +35,6 @@ RUNNING = -1  # in the place of a status
 
 _Number = Float[Array, ""]
 
-_TRIAL = 12  # E-steps before a run can be set aside
 _PATIENCE = 8  # steps without a smaller gradient, once that is near its rounding
 _NEGLIGIBLE = 1e-4  # an expected count that the likelihood all but ignores
 _NARROWER = np.log(5).item()  # than the typical member: a small one gets no credit for more
@@ -54,7 +53,8 @@ class Run(NamedTuple):
     shifts: Float[Array, "k *event"]
     value: _Number  # its log-likelihood with the prior's; −inf before the first step
     log_likelihood: _Number
-    discount: _Number  # for members that are small and spuriously narrow
+    discount: _Number  # for members that are empty, or small and spuriously narrow
+    mass: Float[Array, " k"]  # the rows that each member has there
     free: Int[Array, ""]  # the members' parameters that are not redundant
     trial: Float[Array, " size"]
     length: _Number  # of its extrapolation; 0 for a plain EM step
@@ -75,6 +75,7 @@ class Run(NamedTuple):
             value=zero - jnp.inf,
             log_likelihood=zero + jnp.nan,
             discount=zero,
+            mass=jnp.zeros(len(shifts), point.dtype),
             free=count,
             trial=point,
             length=zero,
@@ -127,16 +128,25 @@ def near_an_edge(model: Model, setting: Setting) -> Bool[np.ndarray, " size"]:
     return np.concatenate([np.tile(of_one, model.k), np.ones(setting.allowed.size, bool)])
 
 
+def is_empty(mass: Float[Array, " k"]) -> Bool[Array, " k"]:
+    """The members with no rows, of whose parameters the likelihood says nothing."""
+    return mass < jnp.minimum(_NEGLIGIBLE, 1e-6 * mass.sum())
+
+
 def _discount(model: Model, top: Maximum, mass: Float[Array, " k"]) -> _Number:
-    """The likelihood is unbounded, so a few close rows always make a high, spurious maximum."""
+    """The likelihood is unbounded, so a few close rows always make a high, spurious maximum.
+
+    And of two runs that are as likely, one that uses all its members is the better.
+    """
+    unused = 0.01 * is_empty(mass).any().astype(mass.dtype)
     if model.k == 1 or (~bounded(model)).sum() < 2:
-        return jnp.zeros((), mass.dtype)
+        return unused
     width = int(np.prod(model.event)) + 1
     peaks = jnp.where(mass > 0, top.peaks, 0)
     excess = (
         peaks - mass @ peaks / mass.sum() - _NARROWER * (mass > width + 0.5) * (width - 1) ** 0.5
     )
-    return jnp.where(mass < 5 * width, mass * jnp.maximum(excess, 0), 0).sum()
+    return unused + jnp.where(mass < 5 * width, mass * jnp.maximum(excess, 0), 0).sum()
 
 
 def _reframed(model: Model, at: At, top: Maximum) -> tuple[Array, Array]:
@@ -247,6 +257,7 @@ def step(
         value=value,
         log_likelihood=log_likelihood,
         discount=_discount(model, top, totals.mass),
+        mass=totals.mass,
         free=top.free.sum(dtype=jnp.int32),
     )
     following = select(accept, reached, run)._replace(
@@ -278,43 +289,3 @@ def step(
 
 def default_distance(dtype: Any) -> float:
     return 1e-5 if np.dtype(dtype).itemsize == 8 else 0.01
-
-
-def contending(runs: Run) -> Bool[Array, "fits restarts"]:
-    """The unfinished runs that might yet win. One set aside comes back if the leader collapses."""
-    scores = runs.score
-    hope = 300 * jnp.abs(dot(runs.here.gradient, runs.here.step))
-    settled = (runs.status == Status.CONVERGED).any(-1, keepdims=True)
-    hope += jnp.where(settled & (runs.n_iter > 8 * _TRIAL), 0, 2)
-    near = scores + hope >= scores.max(-1, keepdims=True)
-    return (runs.status == RUNNING) & ((runs.n_iter < _TRIAL) | near | jnp.isinf(runs.value))
-
-
-def advance(
-    accelerate: bool, model: Model, setting: Setting, rows: Rows, limits: Limits, runs: Run
-) -> Run:
-    """Step the runs of a block, shaped (fits, restarts), until none contends or the budget ends."""
-
-    def for_one_fit(model: Model, setting: Setting, rows: Rows, limits: Limits, runs: Run) -> Run:
-        def one(run: Run) -> Run:
-            expected = pooled(rows.across, model.expect(setting.at(run.trial, run.shifts), rows))
-            return step(accelerate, model, setting, limits, run, expected)
-
-        return each(one, runs)
-
-    def once(state: tuple[Array, Run, Array]) -> tuple[Array, Run, Array]:
-        passes, runs, active = state
-        runs = select(active, each(for_one_fit, model, setting, rows, limits, runs), runs)
-        return passes + 1, runs, contending(runs)
-
-    return lax.while_loop(
-        lambda state: anywhere(state[2]) & (state[0] < limits.budget[0]),
-        once,
-        (jnp.int32(0), runs, contending(runs)),
-    )[1]
-
-
-def best(runs: Run, width: int) -> Run:
-    """The `width` highest runs of each fit."""
-    order = jnp.argsort(-runs.score, axis=1)[:, :width]
-    return jax.tree.map(lambda a: jax.vmap(lambda runs, at: runs[at])(a, order), runs)

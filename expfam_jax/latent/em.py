@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -19,14 +20,30 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, warn, warn_of_failures
 from expfam_jax.core.tiles import Runs
-from expfam_jax.latent import online, reading, streamed
+from expfam_jax.latent import online, reading, streamed, windows
 from expfam_jax.latent.kernels import Plan
 from expfam_jax.latent.model import Model
-from expfam_jax.latent.passes import Passes
+from expfam_jax.latent.passes import StreamPasses
 from expfam_jax.latent.result import EMResult
 from expfam_jax.latent.solving import DEFAULT_MAX_ITER, Options, Problem, solve
 from expfam_jax.mle.priors import read_prior
 from expfam_jax.mle.sample import NanPolicy, omits, read_groups
+
+_MOST_STATISTICS = 2**19  # of one member: T is held for a chunk of rows
+_MOST_PARAMETERS = 2**22  # of all the restarts of one fit, each of which holds two dozen copies
+
+
+def _check_size(model: Model, restarts: int) -> None:
+    if model.statistic.size > _MOST_STATISTICS:
+        raise ValueError(
+            f"em is limited to {_MOST_STATISTICS:,} statistics for each member, and on rows of "
+            f"shape {model.event} {model!r} has {model.statistic.size:,}."
+        )
+    if restarts * model.size > _MOST_PARAMETERS:
+        raise ValueError(
+            f"em is limited to {_MOST_PARAMETERS:,} parameters in all the restarts of a fit, and "
+            f"this has {restarts:,} of {model.size:,} each. Lower k or restarts, or give init=."
+        )
 
 
 def _flat_prior(mode: Mode, prior: Batched, ndim: int) -> Prior:
@@ -51,6 +68,7 @@ def _pose(
 ) -> tuple[reading.Given, Problem]:
     given = reading.read(mode, mode.floats(model), x, weights, lengths, data)
     model, labels, runs = given.model, given.labels, Runs(np.array([given.length]))
+    _check_size(model, plan.restarts)
     named = None if init is None else reading.read_params(mode, model, init, "init")
     priors = None if prior is None else read_prior(mode, model.family, model.event, prior)
     batch = batch_shape(*given.rows.shapes())
@@ -113,6 +131,17 @@ def _stream_for(
         cuts=not (whole or is_online),
         pairs=model.family.definition.is_complex,
     )
+
+
+def _solve(mode: Mode, problem: Problem, options: Options, explain: Callable[[], str]) -> EMResult:
+    if windows.suit(mode, problem.model, problem.batch, problem.arrangement.length):
+        passes = windows.Windows(mode, problem.model, problem.plan.omit, problem.rows)
+        found = streamed.solve(passes, problem, options, explain)
+    else:
+        found = solve(mode, problem, options, None if mode.traced or problem.batch else explain)
+    if reading.is_lent(mode, problem.rows.x, problem.batch):
+        found = dataclasses.replace(found, _checksum=reading.checksum(problem.rows.x))
+    return found
 
 
 def _report(found: EMResult, is_online: bool) -> None:
@@ -194,7 +223,8 @@ def em(
         with stream.enter(model, prior, init, seed) as mode:
             problem = _pose(mode, plan, model, init, prior, None, None, **stream.first())[1]
             if not problem.batch:
-                passes = Passes(mode, stream, problem.model, problem.arrangement.labels, plan.omit)
+                labels = problem.arrangement.labels
+                passes = StreamPasses(mode, stream, problem.model, labels, plan.omit)
                 if step_size is None:
                     found = streamed.solve(passes, problem, options)
                 else:
@@ -213,7 +243,7 @@ def em(
         explain = functools.partial(
             reading.explain, given.model, given.rows.tree, plan.omit, mode.dtype
         )
-        found = solve(mode, problem, options, None if mode.traced or problem.batch else explain)
+        found = _solve(mode, problem, options, explain)
         if not mode.traced:
             _report(found, is_online)
         return mode.output(found)

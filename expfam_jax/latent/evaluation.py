@@ -6,14 +6,42 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
+from expfam_jax.core.batching import next_power
 from expfam_jax.core.blocks import each
-from expfam_jax.core.runs import Kernel
+from expfam_jax.core.runs import Kernel, Table
 from expfam_jax.core.sharding import pooled
 from expfam_jax.latent import starts, survey
 from expfam_jax.latent.records import NEVER, At, Model, Rows
 from expfam_jax.numerics import backend
+
+_NARROWEST = 512  # rows
+_MOST_PADDED = 2**22  # numbers
+
+
+def padded(table: Table) -> Table:
+    """A single fit's rows, lengthened with ones of no weight to one of very few widths.
+
+    Each width compiles for as long as hundreds of fits take, and the E-step skips the padding.
+    """
+    rows, length = table.rows, int(table.sizes.sum())
+    width = _NARROWEST * next_power(4, length / _NARROWEST)
+    if not (table.mode.on_host and table.lanes == len(table.sizes) == 1):
+        return table
+    is_pilot = length >= 4096 and length.bit_count() == 1  # whose few sizes need no padding
+    if is_pilot or width * math.prod(rows.x.shape[2:]) > _MOST_PADDED:
+        return table
+
+    def lengthened(a: np.ndarray | None, fill: int = 0) -> np.ndarray:
+        found = np.full((1, width, *np.shape(a)[2:]), fill, rows.x.dtype)
+        found[:, :length] = 1 if a is None else a
+        return found
+
+    chain = () if rows.first is None else (lengthened(rows.first, 1), lengthened(rows.repeats))
+    longer = Rows(lengthened(rows.x), lengthened(rows.weight), *chain)
+    return Table(table.mode, longer, 1, np.array([width]), small=False)
 
 
 def kernel(

@@ -104,11 +104,10 @@ def from_matrices(
     setting: Setting,
     at: At,
     params: Params,
-    masks: dict[str, Array],
     complete: _Matrix,
     observed: _Matrix,
 ) -> Information:
-    """`masks` are those of the parameters that are not identified."""
+    known = jnp.isfinite(at.members).all() & ~jnp.isnan(complete).all()
     kept = _informed(model, setting, at, complete)
     white = triangular.reduce(complete, kept).root
     shares = jnp.nan_to_num(white.T @ (complete - observed) @ white)
@@ -116,7 +115,8 @@ def from_matrices(
     # What is left of a coordinate's information must stand out from the rounding of the whole.
     noise = jnp.sqrt(64 * jnp.finfo(rate.dtype).eps * jnp.abs(jnp.diagonal(complete)))
     found, point = triangular.reduce(observed, kept, noise), setting.flat(at.members, at.logs)
-    regular = ((found.kept == kept).all() | any(map(len, masks))) & ~model.without_errors(params)
+    unknown = jnp.isnan(ravel(params)).any()  # which accounts for a singular information
+    regular = ((found.kept == kept).all() | unknown) & ~model.without_errors(params)
 
     def change(direction: Array) -> Params:
         return jax.jvp(
@@ -130,23 +130,25 @@ def from_matrices(
         )
 
     stderr = jax.tree.map(length, jax.vmap(change, 1)(found.root))
-    for name, mask in [*at_an_end(model, params).items(), *masks.items()]:
+    stderr = jax.tree.map(lambda a, error: jnp.where(jnp.isnan(a), a, error), params, stderr)
+    for name, mask in at_an_end(model, params).items():
         stderr[name] = jnp.where(mask, jnp.nan, stderr[name])
     complete, missing = (_published(model, at, a) for a in (complete, complete - observed))
-    return nan_unless(jnp.isfinite(at.members).all(), Information(complete, missing, rate, stderr))
+    return nan_unless(known, Information(complete, missing, rate, stderr))
 
 
-def _information(
-    omit: bool, model: Model, setting: Setting, rows: Rows, present: Any, at: At, params: Params
-) -> Information:
-    rows = survey.tidy(omit, model, setting, rows, present)
-    found = matrices(model, setting, rows, at)
-    return from_matrices(model, setting, at, params, model.unidentified(rows), *found)
+def information(
+    omit: bool, trim: bool, rows: Rows, present: Any, per_fit: Any
+) -> tuple[Information, None]:
+    """With `trim` there is no derivative, and the padding of a single fit is skipped."""
 
+    def one(model: Model, setting: Setting, at: At, params: Params, *own: Any) -> Information:
+        rows = survey.tidy(omit, model, setting, *own)
+        found = matrices(model, setting, rows.trimmed() if trim else rows, at)
+        return from_matrices(model, setting, at, params, *found)
 
-def information(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Information, None]:
-    model, setting, *rest = per_fit
-    return each(functools.partial(_information, omit), model, setting, rows, present, *rest), None
+    trim = trim and len(rows.x) == 1
+    return each(one, *per_fit, rows, present), None
 
 
 def as_maximum(model: Model, setting: Setting, rows: Rows, at: At) -> At:

@@ -9,13 +9,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core.blocks import each, spread
-from expfam_jax.core.centring import Params
+from expfam_jax.core.centring import Frame, Params
+from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import differentiable, nan_unless, select
 from expfam_jax.core.status import Status
-from expfam_jax.latent import driver, information, starts, survey
+from expfam_jax.latent import driver, information, members, racing, starts, survey
 from expfam_jax.latent.driver import RUNNING, Run
 from expfam_jax.latent.maximisation import bounded, floors
 from expfam_jax.latent.records import At, Model, Rows, Setting
+from expfam_jax.numerics import backend
 
 _SPIKE = 4  # a discount on the log-likelihood
 
@@ -35,6 +37,13 @@ class Solution(NamedTuple):
     params: Params
     log_likelihood: Float[Array, ""]
     df: Int[Array, ""]
+
+
+def _each_start(function: Any, model: Model, rows: Rows, indices: Array) -> Run:
+    """Side by side, unless their shares of the rows would take too much memory."""
+    held = model.k * min(len(rows.x), 2 * starts.MOST_ROWS) + 128 * model.statistic.size
+    fit = len(indices) * held <= backend.current().held
+    return jax.vmap(function)(indices) if fit else lax.map(function, indices)
 
 
 def _begin(
@@ -58,7 +67,7 @@ def _begin(
             status=jnp.where(collapsed, Status.DEGENERATE, run.status).astype(jnp.int32)
         )
 
-    return jax.vmap(one)(jnp.arange(plan.restarts))
+    return _each_start(one, model, rows, jnp.arange(plan.restarts))
 
 
 def begin(plan: Plan, rows: Rows, present: Any, per_fit: Any) -> tuple[Run, None]:
@@ -81,10 +90,14 @@ def regroup(plan: Plan, rows: Rows, present: Any, per_fit: Any) -> tuple[Run, No
         def one(index: Array) -> Run:
             point, shifts = model.regroup(setting, rows, at, jax.random.fold_in(key, index), index)
             new = Run.at(point, shifts, setting.valid, plan.accelerate)
-            usable = (index > 0) & jnp.isfinite(point).all() & (old.status == Status.CONVERGED)
-            return select(usable, new, old._replace(n_iter=old.n_iter * (index == 0)))
+            return select(jnp.isfinite(point).all() & (old.status == Status.CONVERGED), new, idle)
 
-        return jax.vmap(one)(jnp.arange(plan.restarts))
+        # Few members can be regrouped in few ways. Copies of the leader fill the other places.
+        count = min(plan.restarts - 1, model.k * (model.k - 1))
+        idle = old._replace(n_iter=0 * old.n_iter)
+        rest = spread(jax.tree.map(lambda a: a[None], idle), plan.restarts - 1 - count)
+        new = _each_start(one, model, rows, 1 + jnp.arange(count))
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), leader, new, rest)
 
     model, setting, *rest = per_fit
     return each(of_one, model, setting, rows, present, *rest), None
@@ -96,9 +109,9 @@ def advance(
     """Also whether each fit has more to do."""
     model, setting, limits, runs = per_fit
     rows = each(functools.partial(survey.tidy, plan.omit), model, setting, rows, present)
+    rows = each(Rows.trimmed, rows) if len(runs.status) == 1 else rows
     rows = each(type(model).arranged, model, rows)
-    runs = driver.advance(plan.accelerate, model, setting, rows, limits, runs)
-    return (runs, driver.contending(runs).any(1)), None
+    return racing.advance(plan.accelerate, model, setting, rows, limits, runs), None
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
@@ -107,7 +120,7 @@ def narrow(plan: Plan, width: int, afresh: bool, runs: Run) -> tuple[Run, Int[Ar
 
     For other rows they begin `afresh`, and only their points are kept.
     """
-    kept = driver.best(runs, width)
+    kept = racing.best(runs, width)
     if afresh:
         valid = kept.status != Status.BAD_DATA
         again = jax.vmap(jax.vmap(functools.partial(Run.at, accelerate=plan.accelerate)))
@@ -135,30 +148,43 @@ def _on_the_edge(model: Model, params: Params) -> Params:
     return params
 
 
-def _are_twins(model: Model, params: Params) -> Bool[Array, ""]:
+def _are_twins(model: Model, setting: Setting, at: At) -> Bool[Array, ""]:
     """Whether all the members are one distribution, which EM can never part."""
-    named = jax.tree.leaves(model.split(params)[0])
-    return jnp.stack([jnp.allclose(a, a[0], rtol=1e-4, atol=0) for a in named]).all()
+    definition = model.family.definition
+
+    def both_forms(point: Array, frame: Frame) -> tuple[Array, Array]:
+        if members.can_move(model):
+            point = ravel(definition.move(model.layout.unravel(point), setting.frame.within(frame)))
+        eta = members.natural(model, point, setting.frame)[0]
+        return eta, members.mean(model, eta, setting.frame)
+
+    eta, mean = jax.vmap(both_forms)(at.members, at.frames)
+    # Jeffreys's divergence is the squared distance in standard errors of one row.
+    return (setting.n * jnp.abs(((eta - eta[0]) * (mean - mean[0])).sum(1)) < 0.01).all()
 
 
-def conclude(
-    sort: bool, model: Model, setting: Setting, unidentified: dict[str, Array], runs: Run
-) -> Solution:
+def conclude(sort: bool, model: Model, setting: Setting, runs: Run) -> Solution:
     """Of one fit, from its restarts."""
-    run = jax.tree.map(lambda a: a[0, 0], driver.best(jax.tree.map(lambda a: a[None], runs), 1))
+    run = jax.tree.map(lambda a: a[runs.score.argmax()], runs)
     at = setting.at(run.here.point, run.shifts)
-    at = model.tidied(at, model.order(at) if sort else jnp.arange(model.k))
+    order = model.order(at) if sort else jnp.arange(model.k)
+    at = model.tidied(at, order)
     params = _on_the_edge(model, model.params(at))
     # If no run is alive, the mildest failure speaks for them.
     status = jnp.where(jnp.isinf(run.score), runs.status.max(), run.status)
     status = jnp.where(status == RUNNING, Status.MAX_ITER, status)
     # A spike on a few close rows does not win merely because the other runs collapsed, and nor
     # does a run that escaped only because its members never parted.
-    spurious = (run.discount > _SPIKE) | (model.k > 1 and _are_twins(model, params))
+    spurious = run.discount > _SPIKE
+    spurious |= model.k > 1 and len(runs.status) > 1 and _are_twins(model, setting, at)
     collapsed = spurious & ((runs.status == Status.DEGENERATE).mean() > 0.5)
     status = jnp.where(collapsed, Status.DEGENERATE, status)
     df = run.free + setting.allowed.sum(dtype=jnp.int32) - model.simplices
-    for name, mask in unidentified.items():
+    if model.k > 1:
+        empty = driver.is_empty(run.mass)[order] & (status == Status.CONVERGED)
+        status = jnp.where(empty.any(), Status.NOT_IDENTIFIED, status)
+        params.update(nan_unless(~empty, model.split(params)[0]))
+    for name, mask in setting.unseen.items():
         status = jnp.where((status == 0) & mask.any(), Status.NOT_IDENTIFIED, status)
         params[name] = jnp.where(mask, jnp.nan, params[name])
         df -= (jnp.triu(mask) if mask.ndim == 2 else mask).sum(dtype=jnp.int32)
@@ -174,17 +200,12 @@ def conclude(
 
 
 def silence(s: Solution, speaks: Array) -> Solution:
-    members, logs, params, value = nan_unless(speaks, (*s.at[:2], s.params, s.log_likelihood))
-    return s._replace(at=At(members, logs, s.at.frames), params=params, log_likelihood=value)
+    points, logs, params, value = nan_unless(speaks, (*s.at[:2], s.params, s.log_likelihood))
+    return s._replace(at=At(points, logs, s.at.frames), params=params, log_likelihood=value)
 
 
 def finish(plan: Plan, sort: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Solution, None]:
-    def one(model: Model, setting: Setting, rows: Rows, present: Any, runs: Run) -> Solution:
-        masks = model.unidentified(survey.tidy(plan.omit, model, setting, rows, present))
-        return conclude(sort, model, setting, masks, runs)
-
-    model, setting, runs = per_fit
-    return each(one, model, setting, rows, present, runs), None
+    return each(functools.partial(conclude, sort), *per_fit), None
 
 
 def _unchanged(

@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from expfam_jax.core.blocks import fold
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, ravel
 from expfam_jax.latent.records import At, Model
@@ -30,6 +31,12 @@ def natural(model: Model, point: Float[Array, " d"], frame: Frame) -> tuple[Arra
     definition = model.family.definition.within(frame)
     eta = definition.eta(model.layout.unravel(point))
     return ravel(eta), definition.A(eta)
+
+
+def mean(model: Model, eta: Float[Array, " statistics"], frame: Frame) -> Array:
+    """The flattened mean of T in the frame."""
+    full = model.family.definition.within(frame).full
+    return jax.grad(lambda flat: full.A(model.statistic.unravel(flat)))(eta)
 
 
 def naturals(model: Model, at: At) -> tuple[Float[Array, "k statistics"], Float[Array, " k"]]:
@@ -101,8 +108,26 @@ class Seen(NamedTuple):
         return weights.sum(1), sums
 
 
+def _chunk(statistics: int, k: int) -> int:
+    """The rows whose T is held at once."""
+    in_cache = min(512, max(128, 2 ** int(math.log2(_HELD / statistics))))
+    in_cache = 2048 if statistics <= _ENTRYWISE else in_cache
+    return backend.current().rows_at_once(in_cache, statistics + k)
+
+
 def sums_in_frame(model: Model, frame: Frame, x: Array, weights: _ByMember) -> tuple[Array, Array]:
-    return Seen.of(model.family.definition.full, frame, x).totals(weights)
+    def of(x: Array, weights: _ByMember) -> tuple[Array, Array]:
+        return Seen.of(model.family.definition.full, frame, x).totals(weights)
+
+    def part(start: Array, fresh: Array) -> tuple[Array, Array]:
+        own = lax.dynamic_slice_in_dim(weights, start, chunk, 1) * fresh
+        return of(lax.dynamic_slice_in_dim(x, start, chunk), own)
+
+    size = model.statistic.size
+    chunk = _chunk(size, len(weights))
+    return (
+        of(x, weights) if len(x) * size <= _HELD or len(x) <= chunk else fold(part, len(x), chunk)
+    )
 
 
 def _is_exact(definition: Definition, x: Array) -> bool:
@@ -119,8 +144,7 @@ class Members:
         self.stretch = jnp.log(at.frames.scale[0]).sum()
         self.statistic, size = model.statistic, self.eta.shape[1]
         self.entrywise = size <= _ENTRYWISE
-        in_cache = 2048 if self.entrywise else min(512, max(128, 2 ** int(math.log2(_HELD / size))))
-        self.chunk = backend.current().rows_at_once(in_cache, size + len(self.eta))
+        self.chunk = _chunk(size, len(self.eta))
 
     def at(
         self, x: Float[Array, "n *event"], log_weights: Float[Array, " k"] | None = None

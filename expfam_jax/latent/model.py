@@ -110,6 +110,11 @@ class Model:
         return 0
 
     @property
+    def size(self) -> int:
+        """Of a flat point: the members' parameters, then the probabilities."""
+        return self.k * (self.layout.size + self.simplices)
+
+    @property
     def regroupings(self) -> int:
         """The most rounds of restarts from the best run so far, by a method `regroup`."""
         return 0
@@ -222,4 +227,5 @@ class Model:
             per_fit += (reading.allowed(mode, model, named, len(batch)),)  # type: ignore[assignment]
             table = arrangement.table(mode, rows, batch, math.prod(model.event))
             kernel = evaluation.kernel(evaluation.log_likelihood, (omits(nan_policy),), model)
-            return mode.output(table.map(kernel, flatten(mode, per_fit, batch))[0].reshape(batch))
+            found = evaluation.padded(table).map(kernel, flatten(mode, per_fit, batch))[0]
+            return mode.output(found.reshape(batch))

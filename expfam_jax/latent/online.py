@@ -19,7 +19,7 @@ from expfam_jax.latent.census import Census
 from expfam_jax.latent.driver import RUNNING, Run
 from expfam_jax.latent.history import Glimpse
 from expfam_jax.latent.maximisation import maximise, off_the_edge
-from expfam_jax.latent.passes import SHORTEST_BLOCK, Block, Passes, call, pack
+from expfam_jax.latent.passes import SHORTEST_BLOCK, Block, StreamPasses, call, pack
 from expfam_jax.latent.records import Model, Setting, Totals
 from expfam_jax.latent.result import EMResult
 from expfam_jax.latent.solving import Options, Problem
@@ -46,11 +46,12 @@ def _maximised(model: Model, setting: Setting, run: Run, totals: Totals) -> Run:
         here=run.here._replace(point=point),
         trial=point,
         value=jnp.zeros_like(run.value),  # unknown, but the run is alive
+        mass=totals.mass,
         free=top.free.sum(dtype=jnp.int32),
     )
 
 
-def _chunks(passes: Passes, census: Census) -> Iterator[tuple[float, list[Block]]]:
+def _chunks(passes: StreamPasses, census: Census) -> Iterator[tuple[float, list[Block]]]:
     """Each chunk that has any weight, with that weight."""
     for rows in passes.parts():
         length = min(passes.length, max(SHORTEST_BLOCK, next_power(4, len(rows.x))))
@@ -66,15 +67,16 @@ def _share(schedule: Schedule | float, step: int) -> float:
 
 
 def solve(
-    passes: Passes, problem: Problem, options: Options, schedule: Schedule | float
+    passes: StreamPasses, problem: Problem, options: Options, schedule: Schedule | float
 ) -> EMResult:
     mode, model, census = passes.mode, passes.model, Census(passes, problem)
     chunks, early = _chunks(passes, census), []
     while census.holds_all and (chunk := next(chunks, None)):
         early.append(chunk)
-    task = solving.search_of(mode, census.sample(), options._replace(progress=False))
-    runs, spent = streamed.start(task, long=False)
-    setting, run = streamed.only(task.setting), streamed.only(streamed.only(runs))
+    sample, setting = census.sample(), census.setting()
+    task = solving.search_of(mode, sample, options._replace(progress=False), setting)
+    runs, spent = streamed.winner(task, long=False)
+    run = streamed.only(streamed.only(runs))
     if not np.isfinite(run.trial).all():
         raise ValueError(
             f"No start was found on the first {census.rows:,} rows, as when they are all equal. "
@@ -98,14 +100,16 @@ def solve(
         if options.history:
             points.append(run.trial)
 
-    setting, runs = census.setting(setting), jax.tree.map(lambda a: a[None, None], run)
+    setting = census.setting()._replace(frame=setting.frame)  # in which the run is
+    task = task._replace(setting=jax.tree.map(lambda a: a[None], setting))
+    runs = jax.tree.map(lambda a: a[None, None], run)
     if not passes.once and run.status == Status.MAX_ITER:  # one more pass scores the estimate
         runs = runs._replace(status=np.full_like(runs.status, RUNNING), value=runs.value - np.inf)
-        runs = streamed.advance(passes, task._replace(max_iter=0), setting, runs)[0]
-    found = streamed.finish(passes, task, setting, runs, spent + step + 1)
+        runs = streamed.advance(passes, task._replace(max_iter=0), setting, runs)
+    found = task.finish(runs, np.int32(spent + step + 1))
     zero = np.zeros((1, 1), mode.dtype)
     path = [
         Glimpse(point[None, None], run.shifts[None, None], zero * np.nan, zero + count, zero)
         for count, point in enumerate(points, 1)
     ]
-    return streamed.publish(census, task, setting, found, path if options.history else None)
+    return streamed.publish(census, task, found, path if options.history else None)

@@ -1,7 +1,6 @@
-"""Sums over the rows of a stream, for one fit.
+"""Sums over the rows of one fit, in blocks of one length, into which a stream is packed again.
 
-The chunks are packed again into blocks of one length. Each block is summed in the working
-precision, and the blocks in float64.
+Each block is summed in the working precision, and the blocks in float64.
 """
 
 import collections
@@ -9,15 +8,15 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PyTree
 
 from expfam_jax.core.arrangement import Arrangement
-from expfam_jax.core.batching import next_power, workers
+from expfam_jax.core.batching import next_power, threads
 from expfam_jax.core.chunks import Stream
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
@@ -25,7 +24,7 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.core.tiles import Runs
 from expfam_jax.latent import information, reading, survey
 from expfam_jax.latent.information import Information
-from expfam_jax.latent.records import At, Model, Rows, Setting
+from expfam_jax.latent.records import At, Model, Rows, Setting, Start
 from expfam_jax.numerics import backend
 
 LONGEST_BLOCK = 2**20  # rows, unless one sequence has more
@@ -36,6 +35,14 @@ class Block(NamedTuple):
     first: int  # the number of its first row in the stream
     used: int  # the rest are padding
     rows: Rows
+
+    @property
+    def present(self) -> Any:
+        return jnp.arange(len(self.rows.x)) < self.used
+
+
+def one_run(rows: int, labels: Labels) -> Arrangement:
+    return Arrangement(Runs(np.array([rows])), rows, labels)
 
 
 def _blank(like: Rows, length: int, dtype: np.dtype) -> Rows:
@@ -79,16 +86,15 @@ def call(function: Callable[..., PyTree], static: tuple[Any, ...], *arguments: P
     return jax.tree.map(np.asarray, _compiled(function, static, *arguments))
 
 
-def each_block(function: Callable[[Block], Any], blocks: Iterable[Block]) -> Iterator[Any]:
+def each_block(function: Callable[[Any], Any], blocks: Iterable[Any]) -> Iterator[Any]:
     """The results in order. Other threads compute them while this one reads on."""
-    task, threads = backend.inherited(function), backend.current().threads or workers()
-    with ThreadPoolExecutor(threads) as pool:
-        waiting: collections.deque[Any] = collections.deque()
-        for block in blocks:
-            waiting.append(pool.submit(task, block))
-            if len(waiting) > threads:
-                yield waiting.popleft().result()
-        yield from (future.result() for future in waiting)
+    task, (pool, size) = backend.inherited(function), threads()
+    waiting: collections.deque[Any] = collections.deque()
+    for block in blocks:
+        waiting.append(pool.submit(task, block))
+        if len(waiting) > size:
+            yield waiting.popleft().result()
+    yield from (future.result() for future in waiting)
 
 
 def add_up(parts: Iterable[PyTree]) -> Any:
@@ -97,33 +103,69 @@ def add_up(parts: Iterable[PyTree]) -> Any:
         return functools.reduce(functools.partial(jax.tree.map, operator.add), wide)
 
 
-def _expect(omit: bool, model: Model, setting: Setting, rows: Rows, point: Any, shifts: Any) -> Any:
-    return model.expect(setting.at(point, shifts), survey.tidy(omit, model, setting, rows, None))
+def tidy(omit: bool, model: Model, setting: Setting, block: Block) -> Rows:
+    """A CPU skips the padding. An accelerator is given only blocks in which it has no weight."""
+    rows = survey.tidy(omit, model, setting, block.rows, None)
+    return rows._replace(used=block.used) if backend.current().is_host else rows
 
 
-def _matrices(omit: bool, model: Model, setting: Setting, rows: Rows, at: At) -> Any:
-    return information.matrices(model, setting, survey.tidy(omit, model, setting, rows, None), at)
+def _expect(omit: bool, model: Model, setting: Setting, block: Block, start: Start) -> Any:
+    return model.expect(setting.at(*start), tidy(omit, model, setting, block))
+
+
+def _matrices(omit: bool, model: Model, setting: Setting, block: Block, at: At) -> Any:
+    if prior := setting.prior:  # which counts once
+        setting = setting._replace(prior=Prior(prior.statistic, prior.count * (block.first == 0)))
+    return information.matrices(model, setting, tidy(omit, model, setting, block), at)
+
+
+class Passes:
+    source: Any  # what a result holds of the rows
+
+    def __init__(self, mode: Mode, model: Model, omit: bool) -> None:
+        self.mode, self.model, self.omit = mode, model, omit
+        wanted = next_power(2, backend.current().task / 8 / math.prod(model.event) / model.row_work)
+        self.length = max(SHORTEST_BLOCK, min(wanted, LONGEST_BLOCK))
+
+    def blocks(self) -> Iterable[Block]:
+        raise NotImplementedError
+
+    def expect(self, setting: Setting, starts: list[Any], blocks: Iterable[Block]) -> list[Any]:
+        """The E-step at each pair of a flat point and shifts, in float64."""
+
+        def of(block: Block) -> list[Any]:
+            return [call(_expect, (self.omit,), self.model, setting, block, at) for at in starts]
+
+        return add_up(each_block(of, blocks))
+
+    def _matrices(self, setting: Setting, at: At) -> tuple[np.ndarray, np.ndarray]:
+        def of(block: Block) -> Any:
+            return call(_matrices, (self.omit,), self.model, setting, block, at)
+
+        return add_up(each_block(of, self.blocks()))
+
+    def information(self, setting: Setting, at: At, params: Any) -> Information:
+        sums = self.mode.floats(self._matrices(setting, at))
+        return call(information.from_matrices, (), self.model, setting, at, params, *sums)
 
 
 @jax.tree_util.register_static
-class Passes:
+class StreamPasses(Passes):
     """A stream as one model reads it. A result holds it in the place of the rows."""
 
     def __init__(
         self, mode: Mode, stream: Stream, model: Model, labels: Labels, omit: bool
     ) -> None:
-        self.mode, self.model, self.labels, self.omit = mode, model, labels, omit
+        super().__init__(mode, model, omit)
         self._stream: Stream | None = stream
-        self.once, self.is_file = stream.once, stream.is_file
-        self.unidentified: dict[str, np.ndarray] = {}  # known after the first pass
-        wanted = next_power(2, backend.current().task / 8 / math.prod(model.event) / model.row_work)
-        self.length = max(SHORTEST_BLOCK, min(wanted, LONGEST_BLOCK))
+        self.labels, self.once, self.is_file = labels, stream.once, stream.is_file
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_stream": None, "mode": self.mode._replace(device=None)}
 
-    def arrangement(self, rows: int) -> Arrangement:
-        return Arrangement(Runs(np.array([rows])), rows, self.labels)
+    @property
+    def source(self) -> "StreamPasses":  # type: ignore[override]
+        return self
 
     def parts(self) -> Iterator[Rows]:
         """One pass. The arrays may be the source's own."""
@@ -142,41 +184,21 @@ class Passes:
                     f"The chunk at row {first} has x of shape {rows.x.shape}, unlike the first."
                 )
             if self.model.has_sequences:
-                rows = reading.keep(self.mode, given, self.arrangement(given.length), ())
+                arrangement = one_run(given.length, self.labels)
+                rows = reading.keep(self.mode, given, arrangement, ())
             yield rows
 
     def blocks(self) -> Iterator[Block]:
         return pack(self.parts(), self.length, self.mode.dtype)
 
-    def expect(self, setting: Setting, starts: list[Any], blocks: Iterable[Block]) -> list[Any]:
-        """The E-step at each pair of a flat point and shifts, in float64."""
-
-        def of(block: Block) -> list[Any]:
-            given = self.model, setting, block.rows
-            return [call(_expect, (self.omit,), *given, *start) for start in starts]
-
-        return add_up(each_block(of, blocks))
-
-    def information(self, setting: Setting, at: At, params: Any) -> Information:
-        """All NaN if the stream cannot be read again."""
-
-        def of(block: Block) -> Any:
-            prior = setting.prior  # which counts once
-            prior = prior and Prior(prior.statistic, prior.count * (block.first == 0))
-            own = setting._replace(prior=prior)
-            return call(_matrices, (self.omit,), self.model, own, block.rows, at)
-
+    def _matrices(self, setting: Setting, at: At) -> tuple[np.ndarray, np.ndarray]:
         if self.once:
-            sums = (np.full((at.members.size + at.logs.size,) * 2, np.nan),) * 2
-            at = at._replace(members=at.members * np.nan)
-        else:
-            try:
-                sums = add_up(each_block(of, self.blocks()))
-            finally:
-                if self._stream is not None:
-                    self._stream.progress.close()
-        given = self.model, setting, at, params, self.unidentified
-        return call(information.from_matrices, (), *given, *self.mode.floats(sums))
+            return (np.full((at.members.size + at.logs.size,) * 2, np.nan),) * 2
+        try:
+            return super()._matrices(setting, at)
+        finally:
+            if self._stream is not None:
+                self._stream.progress.close()
 
     def whole(self) -> Rows:
         """All the rows, which only a memory-mapped file is asked for."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import zlib
 from typing import Any, NamedTuple
 
 import jax
@@ -17,6 +18,8 @@ from expfam_jax.core.status import also_bad
 from expfam_jax.core.tiles import shared_out
 from expfam_jax.latent.records import Model, Rows
 from expfam_jax.mle.sample import per_row, read_rows
+
+MOST_COPIED = 2**28  # bytes
 
 
 class Interval(NamedTuple):
@@ -98,8 +101,9 @@ def read(
 
 def _with_sequences(mode: Mode, rows: Rows, given: Given, arrangement: Arrangement) -> Rows:
     """Each group's part of a sequence is a sequence of its own, with one weight."""
-    (sizes, order), sequence = arrangement.runs, given.rows.tree.first.cumsum()
-    first = np.diff(sequence if order is None else sequence[order], prepend=-1) != 0
+    (sizes, order), first = arrangement.runs, given.rows.tree.first != 0
+    if order is not None:
+        first = np.diff(first.cumsum()[order], prepend=-1) != 0
     first[(sizes.cumsum() - sizes)[sizes > 0]] = True
     rows = rows._replace(first=mode.floats(first[None]))
     if rows.weight is None or not len(first):
@@ -119,8 +123,25 @@ def _with_sequences(mode: Mode, rows: Rows, given: Given, arrangement: Arrangeme
     return rows._replace(weight=mode.xp.where(uneven, -1, rows.weight), repeats=repeats)
 
 
+def is_lent(mode: Mode, x: Any, batch: tuple[int, ...]) -> bool:
+    """Whether a sample is too large to copy. The result then holds the caller's own array."""
+    return mode.numpy and not batch and x.dtype == mode.dtype and x.nbytes > MOST_COPIED
+
+
+def checksum(x: np.ndarray) -> int:
+    found, rows = 0, max(1, 2**17 // x[0].size)
+    for begin in range(0, len(x), rows):
+        found = zlib.crc32(np.ascontiguousarray(x[begin : begin + rows]).data, found)
+    return found
+
+
 def keep(mode: Mode, given: Given, arrangement: Arrangement, batch: tuple[int, ...]) -> Rows:
-    rows = arrangement.keep(mode, given.rows, batch)
+    rows, ranks = given.rows
+    if is_lent(mode, rows.x, batch):
+        others = arrangement.keep(mode, Batched(rows._replace(x=None), ranks[1:]), batch)
+        rows = others._replace(x=rows.x[None])
+    else:
+        rows = arrangement.keep(mode, given.rows, batch)
     rows = _with_sequences(mode, rows, given, arrangement) if given.model.has_sequences else rows
     return unflatten(rows, arrangement.lanes(batch))
 

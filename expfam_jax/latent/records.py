@@ -9,16 +9,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from expfam_jax.core.blocks import add, fold
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.sharding import Across
+from expfam_jax.numerics import backend
 
 Model = Any  # a `model.Model`, which is built on this module
 
 NEVER = -1e30  # the log of a probability of 0: finite, so that sums of it have derivatives
+
+_SHORT_CHUNK = 256  # rows, below which the fixed cost of a chunk shows
 
 Start = tuple[Float[Array, " size"], Float[Array, "k *event"]]  # a flat point, and the shifts
 
@@ -31,21 +34,34 @@ class Rows(NamedTuple):
     first: Float[Any, " n"] = None  # 1 where a sequence begins
     repeats: Float[Any, " n"] = None  # the weight of the row's sequence
     across: Across | None = None
+    used: Int[Any, ""] = None  # the rows from here on are padding, and are never visited
+
+    def trimmed(self) -> "Rows":
+        """So that a CPU skips their padding. The E-step then has no reverse derivative."""
+        if self.weight is None or self.across is not None or not backend.current().is_host:
+            return self
+        counts = (self.weight if self.repeats is None else self.repeats) != 0
+        return self._replace(used=jnp.where(counts, jnp.arange(len(counts)), 0).max() + 1)
 
     def weigh(self, terms: Float[Array, "... n"]) -> Float[Array, "... n"]:
         return terms if self.weight is None else terms * self.weight
 
     def total(self, function: Callable[["Rows"], PyTree], chunk: int, join: Any = add) -> PyTree:
         """The sum of `function` over chunks of these rows. It must ignore those of weight 0."""
-        if len(self.x) <= 2 * chunk:
-            return function(self)
+        whole = self._replace(used=None)
+        if self.used is None and len(self.x) <= 2 * chunk or not len(self.x):
+            return function(whole)
+        if self.used is not None:
+            chunk = min(chunk, max(len(self.x) // 4, _SHORT_CHUNK), len(self.x))
+        used = len(self.x) if self.used is None else self.used
 
         def part(start: Array, fresh: Array) -> PyTree:
-            rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk), self)
+            rows = jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, chunk), whole)
             weight = 1 if rows.weight is None else rows.weight
-            return function(rows._replace(weight=jnp.where(fresh, weight, 0).astype(self.x.dtype)))
+            weight = jnp.where(fresh & (start + jnp.arange(chunk) < used), weight, 0)
+            return function(rows._replace(weight=weight.astype(self.x.dtype)))
 
-        return fold(part, len(self.x), chunk, join=join)
+        return fold(part, len(self.x), chunk, join=join, used=self.used)
 
 
 class At(NamedTuple):
@@ -75,6 +91,7 @@ class Setting(NamedTuple):
     interior: Float[Array, " statistics"]  # a mean of T, for the entries that can reach a boundary
     allowed: Bool[Array, "simplices k"]  # the probabilities that are not held at 0
     prior: Prior | None  # with its statistic flattened
+    unseen: dict[str, Array]  # masks of the parameters that the rows cannot speak of
 
     def at(self, flat: Float[Array, " size"], shifts: Float[Array, "k *event"]) -> At:
         members, logits = jnp.split(flat, [len(flat) - self.allowed.size])

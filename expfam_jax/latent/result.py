@@ -20,19 +20,21 @@ from expfam_jax.core.definition import MAX_DENSE
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.runs import take
-from expfam_jax.latent import evaluation, information, reading
+from expfam_jax.latent import evaluation, information, reading, windows
 from expfam_jax.latent.history import History
 from expfam_jax.latent.information import Information
 from expfam_jax.latent.kernels import Solution
 from expfam_jax.latent.model import STATIC, Model
-from expfam_jax.latent.passes import Passes
+from expfam_jax.latent.passes import StreamPasses
 from expfam_jax.latent.records import At, Rows, Setting
 from expfam_jax.mle import uncertainty
 from expfam_jax.mle.result import NamedResult, normal_quantile
+from expfam_jax.numerics.draws import key_data
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _draw(n: int, model: Model, at: At, keys: PRNGKeyArray) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _draw(n: int, fits: int, model: Model, at: At, seed: Array) -> Any:
+    keys = jax.random.split(jax.random.wrap_key_data(seed), fits)
     return each(lambda model, at, key: model.draw(at, key, n), model, at, keys)
 
 
@@ -55,15 +57,24 @@ class EMResult(NamedResult):
     model: Model
     _solution: Solution
     _setting: Setting
-    _source: Rows | Passes
+    _source: Rows | StreamPasses
     _history: History | None
     _arrangement: Arrangement = dataclasses.field(metadata=STATIC)
     _omit: bool = dataclasses.field(metadata=STATIC)
     _accelerated: bool = dataclasses.field(default=True, metadata=STATIC)
+    _checksum: int | None = dataclasses.field(default=None, metadata=STATIC)  # of rows on loan
 
     @property
     def _rows(self) -> Rows:
-        return self._source.whole() if isinstance(self._source, Passes) else self._source
+        if isinstance(self._source, StreamPasses):
+            return self._source.whole()
+        x, is_lent = self._source.x, self._checksum is not None
+        if is_lent and isinstance(x, np.ndarray) and reading.checksum(x) != self._checksum:
+            raise ValueError(
+                "This needs the rows that were fitted, but x has changed since, and was too large "
+                "to copy. Read stderr before changing x, and it is kept."
+            )
+        return self._source
 
     @property
     def _labels(self) -> Labels:
@@ -110,17 +121,21 @@ class EMResult(NamedResult):
 
     def _compute_information(self, mode: Mode) -> Information:
         batch, model, s = self.status.shape, self.model, self._solution
-        if (size := model.k * (model.layout.size + model.simplices)) > MAX_DENSE:
+        if (size := model.size) > MAX_DENSE:
             raise ValueError(
                 f"The information is dense, so it is limited to {MAX_DENSE:,} parameters; the "
                 f"model has {size:,}."
             )
-        if isinstance(self._source, Passes):
+        if isinstance(self._source, StreamPasses):
             return self._source.information(self._setting, s.at, s.params)
+        if windows.suit(mode, model, batch, self._arrangement.length) and not model.has_sequences:
+            passes = windows.Windows(mode, model, self._omit, mode.floats(self._rows))
+            return passes.information(self._setting, s.at, s.params)
         table = self._arrangement.table(mode, self._rows, batch, math.prod(model.event))
-        kernel = evaluation.kernel(information.information, (self._omit,), model, min(size, 32))
+        static = self._omit, mode.on_host
+        kernel = evaluation.kernel(information.information, static, model, min(size, 32))
         per_fit = flatten(mode, (model, self._setting, s.at, s.params), batch)
-        return reshape_batch(table.map(kernel, per_fit)[0], 1, batch)
+        return reshape_batch(evaluation.padded(table).map(kernel, per_fit)[0], 1, batch)
 
     @property
     def _information(self) -> Information:
@@ -208,9 +223,8 @@ class EMResult(NamedResult):
         """
         with enter(self, key) as mode:
             batch = self.status.shape
-            seed = jax.random.key(key) if isinstance(key, int | np.integer) else key
             fitted = flatten(mode, mode.floats((self.model, self._solution.at)), batch)
-            found = _draw(operator.index(n), *fitted, jax.random.split(seed, math.prod(batch)))
+            found = _draw(operator.index(n), math.prod(batch), *fitted, key_data(key))
             x, hidden = mode.output(reshape_batch(found, 1, batch))
             x = x[..., 0] + 1j * x[..., 1] if self.model.family.definition.is_complex else x
             return (x, hidden) if latent else x
@@ -220,5 +234,5 @@ class EMResult(NamedResult):
         arrangement, rows, (*parts, history) = self._arrangement.part(
             key, self.status.shape, self._source, per_fit
         )
-        static = arrangement, self._omit, self._accelerated
+        static = arrangement, self._omit, self._accelerated, self._checksum
         return EMResult(*parts, rows, history, *static)  # type: ignore[call-arg]

@@ -16,10 +16,12 @@ from expfam_jax.core.tiles import shared_out
 from expfam_jax.latent import evaluation, kernels
 from expfam_jax.latent.driver import Limits, Run
 from expfam_jax.latent.kernels import Plan, Solution
-from expfam_jax.latent.records import Model, Setting
+from expfam_jax.latent.records import Model, Rows, Setting
 from expfam_jax.numerics import backend
 
-_HEATS = 20  # passes, after which a large batch keeps only its finalists
+_HELD = 2**24  # numbers in the runs of the fits that take a turn together
+_HEATS = 20  # passes, after which a large batch on an accelerator keeps only its finalists
+_IN_A_RUN = 24  # numbers for each parameter
 _FINALISTS = 4
 _PILOT_ROWS = 4096
 _PIECES = 16  # of a chain, in its pilot
@@ -46,21 +48,37 @@ class Search(NamedTuple):
     watch: Callable[[Run], None] | None = None  # sees the runs after every pass
     chosen: Int[np.ndarray, " fits"] | None = None
 
-    def _map(self, function: Any, width: int, *per_fit: Any, static: Any = ()) -> Any:
-        # A start is drawn from all the rows, unless it is given.
-        pools = function is not kernels.regroup and (
-            function is not kernels.begin or self.init is not None
+    @property
+    def fits(self) -> int:
+        return self.table.lanes * len(self.table.sizes) if self.chosen is None else len(self.chosen)
+
+    def _map(
+        self, function: Any, width: int, *per_fit: Any, static: Any = (), reads: str = "all"
+    ) -> Any:
+        """A kernel `reads` "all" the rows, "none" of them, or "some" that it picks from all."""
+        kernel = evaluation.kernel(
+            function, (self.plan, *static), self.model, width, reads != "some"
         )
-        kernel = evaluation.kernel(function, (self.plan, *static), self.model, width, pools)
-        return self.table.map(kernel, (self.model, self.setting, *per_fit), self.chosen)[0]
+        table, chosen = self.table, self.chosen
+        if reads == "none" and table.mode.on_host:  # so it is not compiled for their number
+            nothing = Rows(np.zeros((1, 1)))
+            table, chosen = Table(table.mode, nothing, self.fits, np.ones(1, int), False), None
+        else:
+            table = evaluation.padded(table)
+        return table.map(kernel, (self.model, self.setting, *per_fit), chosen)[0]
 
     def begin(self) -> Run:
-        table = self.table
-        if shared_out(table.mode, table.lanes, table.sizes, by_rows=True)[1] and self.init is None:
+        given, table = (self.plan.restarts, self.init, self.seed), self.table
+        if self.init is not None:
+            return self._map(kernels.begin, *given, reads="none")
+        if shared_out(table.mode, table.lanes, table.sizes, by_rows=True)[1]:
             table = (self.pilot() or self).table  # so that only a sample of the rows is gathered
-        return self._replace(table=table)._map(
-            kernels.begin, self.plan.restarts, self.init, self.seed
-        )
+        return self._replace(table=table)._map(kernels.begin, *given, reads="some")
+
+    def of(self, fits: Int[np.ndarray, " some"]) -> "Search":
+        model, setting, init = take((self.model, self.setting, self.init), fits)
+        chosen = fits if self.chosen is None else self.chosen[fits]
+        return self._replace(model=model, setting=setting, init=init, chosen=chosen)
 
     def advance(self, runs: Run, most: int | None = None) -> Run:
         mode, (fits, width) = self.table.mode, runs.status.shape
@@ -95,9 +113,8 @@ class Search(NamedTuple):
         plain = self.table.mode.traced or self.watch or self.tol == 0 or self.plan.restarts == 1
         for round_ in range(0 if plain else self.model.regroupings):
             leader, lost = self.narrow(1, False, runs)
-            runs = self._map(
-                kernels.regroup, self.plan.restarts, leader, self.seed + np.uint32(1 + round_)
-            )
+            seed = self.seed + np.uint32(1 + round_)
+            runs = self._map(kernels.regroup, self.plan.restarts, leader, seed, reads="some")
             runs, spent = self.advance(runs), spent + lost
             with np.errstate(invalid="ignore"):
                 gained = (
@@ -114,7 +131,7 @@ class Search(NamedTuple):
         )
 
     def finish(self, runs: Run, spent: Any = 0) -> Solution:
-        found = self._map(kernels.finish, 1, runs, static=(self.init is None,))
+        found = self._map(kernels.finish, 1, runs, static=(self.init is None,), reads="none")
         return found._replace(n_iter=found.n_iter + spent)
 
     def pilot(self) -> "Search | None":
@@ -134,11 +151,12 @@ class Search(NamedTuple):
         )
 
 
-def run(search: Search) -> Solution:
+def _run(search: Search) -> Solution:
     """Many restarts on many rows are thinned out first. If that loses them all, it is undone."""
     plan, table = search.plan, search.table
     pilot = search.pilot()
     crowded = table.lanes * table.sizes.sum() > 2**16 and plan.restarts > _FINALISTS
+    crowded &= not backend.current().is_host  # a CPU steps only the runs that contend
     if plan.restarts == 1 or search.watch or search.tol == 0 or not (pilot or crowded):
         return search.finish(*search.race())
     runs, earlier = pilot.race() if pilot else (search.advance(search.begin(), _HEATS), 0)
@@ -152,7 +170,16 @@ def run(search: Search) -> Solution:
     )
     if not len(lost):
         return found
-    model, setting = take((search.model, search.setting), lost)
-    search = search._replace(model=model, setting=setting, chosen=lost)
+    search = search.of(lost)
     again = search.finish(search.advance(search.begin()), found.n_iter[lost])
     return merge(table.mode, found, lost, again)
+
+
+def run(search: Search) -> Solution:
+    """The runs of a fit may hold more than its rows do, so a large batch takes turns."""
+    held = search.fits * search.plan.restarts * _IN_A_RUN * search.model.size
+    turns = min(-(-held // _HELD), search.fits)
+    if turns < 2 or search.watch or not search.table.mode.on_host:
+        return _run(search)
+    parts = [_run(search.of(fits)) for fits in np.array_split(np.arange(search.fits), turns)]
+    return jax.tree.map(lambda *each: np.concatenate(each), *parts)

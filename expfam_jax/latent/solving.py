@@ -19,8 +19,8 @@ from expfam_jax.core.status import Status
 from expfam_jax.latent import driver, evaluation, history, information, kernels, search, survey
 from expfam_jax.latent.kernels import Plan, Solution
 from expfam_jax.latent.model import Model
-from expfam_jax.latent.passes import Passes
-from expfam_jax.latent.records import Rows
+from expfam_jax.latent.passes import StreamPasses
+from expfam_jax.latent.records import Rows, Setting
 from expfam_jax.latent.result import EMResult
 from expfam_jax.numerics.draws import key_data
 
@@ -75,17 +75,23 @@ def _table(mode: Mode, problem: Problem) -> Table:
     )
 
 
-def search_of(mode: Mode, problem: Problem, options: Options) -> search.Search:
-    """With the rows surveyed. No derivative passes through it."""
+def search_of(
+    mode: Mode, problem: Problem, options: Options, setting: Setting | None = None
+) -> search.Search:
+    """With the rows surveyed, unless one fit's `setting` is given. No derivative passes through."""
     plain = lax.stop_gradient if mode.traced else lambda tree: tree
     table = _table(mode, problem._replace(rows=plain(problem.rows)))
-    model, init, prior, allowed = plain(flatten(mode, problem[4:], problem.batch))
-    kernel = evaluation.kernel(survey.survey, (problem.plan.omit,), model)
+    model, init, prior, allowed, setting = plain(
+        flatten(mode, (*problem[4:], setting), problem.batch)
+    )
+    if setting is None:
+        kernel = evaluation.kernel(survey.survey, (problem.plan.omit,), model)
+        setting = evaluation.padded(table).map(kernel, (model, prior, allowed))[0]
     return search.Search(
         problem.plan,
         table,
         model,
-        table.map(kernel, (model, prior, allowed))[0],
+        setting,
         init,
         mode.xp.asarray(key_data(options.seed))[None],
         driver.default_distance(mode.dtype) if options.tol is None else options.tol,
@@ -98,7 +104,7 @@ def publish(
     problem: Problem,
     task: search.Search,
     found: Solution,
-    rows: Rows | Passes,
+    rows: Rows | StreamPasses,
     path: list[history.Glimpse] | None,
 ) -> EMResult:
     recorded = path and history.assemble(path, task.model, task.setting, task.init is None)
@@ -122,8 +128,9 @@ def solve(
     finally:
         task.progress.close()
     if model.flat is not None:
-        kernel = evaluation.kernel(information.information, (plan.omit,), model)
-        rate = task.table.map(kernel, (model, setting, found.at, found.params))[0].rate
+        kernel = evaluation.kernel(information.information, (plan.omit, mode.on_host), model)
+        given = model, setting, found.at, found.params
+        rate = evaluation.padded(task.table).map(kernel, given)[0].rate
         found = judge_flatness(found, rate, setting.n, model.flat, mode.xp)
     if mode.traced:
         model, prior = flatten(mode, (problem.model, problem.prior), problem.batch)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from expfam_jax.core.centring import Frame, Params, frame_of
 from expfam_jax.core.definition import ravel
@@ -15,7 +15,7 @@ from expfam_jax.latent.records import At, Model, Rows, Setting, Start, Totals
 _Shares = Float[Array, "k n"]
 
 _LLOYD = 6  # steps of k-means
-_MOST_ROWS = 4096
+MOST_ROWS = 4096
 
 
 def shared_frames(model: Model, setting: Setting) -> Frame:
@@ -76,11 +76,11 @@ def from_totals(
 def thinned(rows: Rows) -> Rows:
     """Enough rows to start from, each with a weight."""
     weight = jnp.ones(len(rows.x), rows.x.dtype) if rows.weight is None else rows.weight
-    if len(weight) <= 2 * _MOST_ROWS:
+    if len(weight) <= 2 * MOST_ROWS:
         return Rows(rows.x, weight)
     # Evenly through the kept rows, by steps that no period in them matches.
     rank = jnp.cumsum(weight > 0)
-    wanted = jnp.asarray(np.arange(_MOST_ROWS) * 0.6180339887 % 1, weight.dtype) * rank[-1]
+    wanted = jnp.asarray(np.arange(MOST_ROWS) * 0.6180339887 % 1, weight.dtype) * rank[-1]
     index = jnp.searchsorted(rank, wanted.astype(rank.dtype), side="right")
     return Rows(rows.x[index], weight[index])
 
@@ -113,13 +113,13 @@ def _ranks(z: Float[Array, "features n"], weight: Array) -> Float[Array, "featur
 
 
 def _cluster(
-    k: int, z: Float[Array, "features n"], weight: Array, key: PRNGKeyArray, kind: Int[Array, ""]
+    z: Float[Array, "features n"], weight: Array, uniforms: Float[Array, "k 3"], kind: Array
 ) -> tuple[Float[Array, "k n"], Float[Array, "k n"]]:
     """Memberships from k-means++ seeds, and the squared distances to the centres.
 
     Even kinds choose their seeds greedily, and go on to k-means.
     """
-    squares = (z**2).sum(0)
+    k, squares = len(uniforms), (z**2).sum(0)
 
     def distances(centres: Array) -> Array:
         return jnp.maximum(squares - 2 * centres @ z + (centres**2).sum(1)[:, None], 0)
@@ -133,7 +133,6 @@ def _cluster(
         best = jnp.where(kind % 2 == 0, (options @ weight).argmin(), 0)
         return options[best], z[:, index[best]]
 
-    uniforms = random.uniform(key, (k, 3), z.dtype, 1e-6)
     _, centres = lax.scan(seed, jnp.full_like(weight, jnp.inf), uniforms)
 
     def assign(centres: Array) -> Array:
@@ -156,11 +155,12 @@ def clustered(
     Half the restarts cut the rows into clusters. Members that differ in scale need the others,
     which work on ranks: clusters again, overlapping patches of any width, and nested shells.
     """
-    (k, weight), (first, second) = (model.k, rows.weight), jax.random.split(key)
+    k, weight = model.k, rows.weight
+    uniforms = random.uniform(key, (k, 4), weight.dtype, 1e-6)  # at once, since each call compiles
     z, kind = _features(model, setting, rows), index % 8
     ranks, by_rank = _ranks(z, weight), jnp.isin(kind, jnp.array([2, 3, 5, 7]))
-    shares, far = _cluster(k, jnp.where(by_rank, ranks, z), weight, first, kind)
-    widths = len(z) * 10 ** random.uniform(second, (k, 1), z.dtype, -2.5, -1) / k
+    shares, far = _cluster(jnp.where(by_rank, ranks, z), weight, uniforms[:, :3], kind)
+    widths = len(z) * 10 ** (1.5 * uniforms[:, 3:] - 2.5) / k
     # The last patch of one kind takes all the rows, to catch the outliers.
     patches = jnp.exp(-((far / widths) ** 2)).at[-1].max((kind == 5).astype(z.dtype))
     [depth] = _ranks(((ranks - 0.5) ** 2).sum(0)[None], weight)
@@ -182,18 +182,17 @@ def regrouped(
     With many members, EM often ends with two in one cluster and one across two.
     """
     z, mass, eye = _features(model, setting, rows), shares.sum(1), jnp.eye(model.k, dtype=bool)
-    first, second, third = random.split(key, 3)
+    noise = random.gumbel(key, (2 * model.k + len(z),), z.dtype)
+    first, second, axis = jnp.split(noise, [model.k, 2 * model.k])
     lengths = jnp.sqrt((shares**2).sum(1))
     overlap = jnp.where(eye, 0, shares @ shares.T / jnp.outer(lengths, lengths))
     odds = jnp.where(index % 2 == 0, overlap.max(1), 1 / mass)
-    freed = random.categorical(first, 3 * jnp.log(jnp.nan_to_num(odds)))
+    freed = (first + 3 * jnp.log(jnp.nan_to_num(odds))).argmax()
     shares = shares.at[overlap[freed].argmax()].add(shares[freed])
-    split = random.categorical(second, jnp.where(eye[freed], -jnp.inf, 3 * jnp.log(mass)))
+    split = jnp.where(eye[freed], -jnp.inf, second + 3 * jnp.log(mass)).argmax()
     own = shares[split]
     z -= (z @ own / own.sum())[:, None]
-    axis = random.normal(third, (len(z),), z.dtype)
-    for _ in range(4):
-        axis = z @ (own * (axis @ z)) / own.sum()
+    axis = lax.fori_loop(0, 4, lambda _, axis: z @ (own * (axis @ z)) / own.sum(), axis)
     side = jax.nn.sigmoid(3 * (axis @ z) * lax.rsqrt((axis @ z) ** 2 @ own / own.sum()))
     return shares.at[freed].set(own * side).at[split].set(own * (1 - side))
 

@@ -1,10 +1,11 @@
 """One pass over a fit's rows before EM: which are kept, whether they can occur, and their frame."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core.blocks import each
 from expfam_jax.core.centring import frame_of
@@ -48,9 +49,44 @@ def tidy(omit: bool, model: Model, setting: Setting, rows: Rows, present: Any) -
     return rows._replace(x=jnp.where(by_row(rows.weight != 0, rows.x), rows.x, setting.typical))
 
 
-def of_one(
-    omit: bool, model: Model, rows: Rows, present: Any, prior: Prior | None, allowed: Array
-) -> Setting:
+class Extent(NamedTuple):
+    """What some rows say before any model is fitted."""
+
+    n: Float[Array, ""]
+    bad: Int[Array, ""]
+    base: Float[Array, ""]
+    typical: Float[Array, "*event"]
+    mass: Float[Array, "*event"]  # of the places, of which the next three are
+    centre: Float[Array, "*event"]
+    low: Float[Array, "*event"]
+    high: Float[Array, "*event"]
+    unseen: dict[str, Array]
+
+    def joined(self, other: "Extent") -> "Extent":
+        """In NumPy, for the blocks of a pass. Each must have some rows."""
+        mass = self.mass + other.mass
+        share = other.mass / np.where(mass > 0, mass, 1)
+        return self._replace(
+            n=self.n + other.n,
+            bad=self.bad + other.bad,
+            base=self.base + other.base,
+            mass=mass,
+            centre=(1 - share) * self.centre + share * other.centre,
+            low=np.minimum(self.low, other.low),
+            high=np.maximum(self.high, other.high),
+            unseen=jax.tree.map(np.logical_and, self.unseen, other.unseen),
+        )
+
+    def setting(self, model: Model, prior: Prior | None, allowed: Array) -> Setting:
+        frame = frame_of(model.centring, self.centre, self.low, self.high)
+        valid = (self.bad == 0) & (self.n > 0) & jnp.isfinite(self.n + self.base)
+        inside = interior(model, self.n.dtype)
+        return Setting(
+            valid, self.n, frame, self.typical, self.base, inside, allowed, prior, self.unseen
+        )
+
+
+def extent(omit: bool, model: Model, rows: Rows, present: Any) -> Extent:
     rows = weights_of(omit, model, rows, present)
     typical = rows.x[0 if rows.weight is None else (rows.weight != 0).argmax()]
     if rows.across is not None:  # that of the first device which has one
@@ -80,9 +116,14 @@ def of_one(
         rows.across, rows.total(of, chunk, join), join
     )
     centre = origin + moment / jnp.where(mass > 0, mass, 1)
-    frame = frame_of(model.centring, centre, origin - below, origin + above)
-    valid = (bad == 0) & (n > 0) & jnp.isfinite(n + base)
-    return Setting(valid, n, frame, typical, base, interior(model, n.dtype), allowed, prior)
+    ends = origin - below, origin + above
+    return Extent(n, bad, base, typical, mass, centre, *ends, model.unidentified(rows))
+
+
+def of_one(
+    omit: bool, model: Model, rows: Rows, present: Any, prior: Prior | None, allowed: Array
+) -> Setting:
+    return extent(omit, model, rows, present).setting(model, prior, allowed)
 
 
 def survey(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Setting, None]:
