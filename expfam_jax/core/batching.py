@@ -26,6 +26,7 @@ from expfam_jax.core.sharding import on_devices
 from expfam_jax.numerics import backend
 
 _LARGE = 2**18  # numbers, whose copy is worth sharing among the cores, or avoiding
+_ONE_SHAPE = 8  # blocks, in the window of a kernel that has no other
 _ALIGNMENT = 64  # bytes: a NumPy array aligned so enters JAX without a copy
 
 
@@ -191,11 +192,13 @@ def map_fits(
     shared: tuple[PyTree, ...] = (),
     gather: Callable[..., tuple[PyTree, ...]] | None = None,
     source: PyTree = None,
+    one_shape: bool = False,
 ) -> PyTree:
     """`kernel(*static, *fits, *shared)`, where `fits` and the result lead with one axis of fits.
 
     `cost` is about how many numbers the kernel holds per fit. Given `gather`, a block's arguments
-    are `gather(source, *fits)`, so they never exist for the whole batch at once.
+    are `gather(source, *fits)`, so they never exist for the whole batch at once. With
+    `one_shape`, a kernel that is slow to compile is compiled once on a CPU, for any number of fits.
     """
     total, block = len(jax.tree.leaves(fits)[0]), _block_size(mode, cost)
     if mode.split and (axes := mode.split.of_fits(total)):
@@ -221,6 +224,12 @@ def map_fits(
             part = jax.tree.map(_Shifted.around, part)
         return _run(kernel, static, block, None, part, None, shared, span)
 
+    most = max(1, backend.current().task // (block * cost))
+    if one_shape and total and backend.current().is_host:
+        most = min(most, _ONE_SHAPE)
+        if total < most * block:
+            fits = jax.tree.map(lambda a: a[np.minimum(np.arange(most * block), total - 1)], fits)
+        return _run_tasks(run, total, block, most)
     if total <= block:
         select = _padding(total, block)
         given = Packed.of(np, (*arguments(select), *shared))
@@ -228,7 +237,7 @@ def map_fits(
         return found if select is None else jax.tree.map(lambda a: a[:total], found)
     if not backend.current().is_host:
         shared = jax.device_put(shared)  # once, and not with each task
-    return _run_tasks(run, total, block, max(1, backend.current().task // (block * cost)))
+    return _run_tasks(run, total, block, min(most, next_power(4, total // block + 1) // 4))
 
 
 def _padding(total: int, block: int) -> Int[np.ndarray, " padded"] | None:
@@ -238,7 +247,7 @@ def _padding(total: int, block: int) -> Int[np.ndarray, " padded"] | None:
 
 
 def _run_tasks(
-    run: Callable[[slice, np.ndarray], PyTree], total: int, block: int, most: int
+    run: Callable[[slice, np.ndarray], PyTree], total: int, block: int, per_window: int
 ) -> PyTree:
     """Share the blocks evenly among the threads, and put their results together.
 
@@ -247,7 +256,6 @@ def _run_tasks(
     for its own task, so the transfers of the others go on beside that work.
     """
     blocks, threads = -(-total // block), backend.current().threads or workers()
-    per_window = min(most, next_power(4, total // block + 1) // 4)
     tasks = min(blocks, threads * -(-blocks // (per_window * threads)))
     edges = [min(total, blocks * k // tasks * block) for k in range(tasks + 1)]
     window = per_window * block
@@ -255,7 +263,7 @@ def _run_tasks(
     lock = threading.Lock()
 
     def task(start: int, end: int) -> Any:
-        corner = min(start, total - window)
+        corner = max(min(start, total - window), 0)
         span = np.array([start - corner, end - corner], np.int32)
         leaves, structure = jax.tree.flatten(run(slice(corner, corner + window), span))
         leaves = [np.asarray(leaf)[start - corner : end - corner] for leaf in leaves]
