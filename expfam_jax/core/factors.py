@@ -1,4 +1,8 @@
-"""A family of independent columns, taken apart so that each column is solved alone."""
+"""A family of independent columns, taken apart so that each column is solved alone.
+
+This moves the arrays of a whole block of fits. `families._product` has the other half of the
+subject: it builds one member's A, T and names from its columns', and never sees a batch.
+"""
 
 import functools
 from collections import OrderedDict

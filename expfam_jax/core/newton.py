@@ -1,8 +1,7 @@
 """The one Newton iteration: minimise a batch of convex functions and say how each run ended.
 
-Lengths are measured in the Hessian's own norm, in which the Newton decrement λ is the distance to
-the minimum in standard deviations of one observation. So no test depends on units. Vectors and
-matrices are those of `linalg`, with the batch on the last axis.
+This is the loop and its memory. `steps` judges each point and each move, and says how lengths
+are measured.
 """
 
 import dataclasses
@@ -15,17 +14,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from expfam_jax.numerics.linalg import (
-    Matrix,
-    Vector,
-    columns,
-    diagonal,
-    dot,
-    entrywise,
-    every,
-    inverse,
-    times,
-)
+from expfam_jax.core import steps
+from expfam_jax.core.steps import Expansion, Iterate
+from expfam_jax.numerics.linalg import Matrix, Vector, columns, diagonal, entrywise, every, inverse
 
 _PATIENCE = 30  # trials in a row without progress, enough to shrink a step by 4³⁰
 _STREAK = 4  # moves with fading curvature that show a runaway, once it has ended in rounding
@@ -35,16 +26,6 @@ _LONG_RUN = 200  # a run that was cut off sooner may only have had far to go
 _CRAMPED = 0.1  # a step this short that leaves the domain has met a wall
 _PROBE = 4.0  # the length of the closing probe, in tolerances
 _LONGEST_PROBE = 0.05  # over a longer one, a skewed family's gradient is not linear
-
-
-class Expansion(NamedTuple):
-    """A function to second order at a point."""
-
-    value: Float[Array, " fits"]
-    gradient: Vector
-    hessian: Matrix
-    value_size: Float[Array, " fits"]  # of the terms that were added to make the value
-    gradient_size: Vector = None  # likewise, where that changes from point to point
 
 
 class Outcome(NamedTuple):
@@ -73,16 +54,8 @@ class Outcome(NamedTuple):
         return cls(point, zero, *vectors, zero, zero, count, no, no, no, no, no, none)
 
 
-class _Iterate(NamedTuple):
-    point: Vector
-    at: Expansion
-    step: Vector
-    decrement: Float[Array, " fits"]  # infinite outside the domain
-    noise: Float[Array, " fits"]  # the part of the decrement that rounding can explain
-
-
 class _State(NamedTuple):
-    current: _Iterate
+    current: Iterate
     active: Bool[Array, " fits"]
     radius: Float[Array, " fits"]
     tolerance: Float[Array, " fits"]
@@ -113,129 +86,13 @@ class _Rules:
     hasty: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
-def _along(point: Vector, step: Vector, share: ArrayLike) -> Vector:
-    return entrywise(lambda p, s: p + share * s, point, step)
-
-
-def _rounding(point: Vector, at: Expansion, gradient_size: Vector) -> Vector:
-    """The rounding to expect in each entry of the gradient."""
-    return entrywise(
-        lambda size, felt, curvature: (
-            jnp.finfo(size.dtype).eps * (size + felt + jnp.sqrt(jnp.abs(curvature)))
-        ),
-        at.gradient_size if gradient_size is None else gradient_size,
-        times(*entrywise(jnp.abs, (at.hessian, point))),
-        diagonal(at.hessian),
-    )
-
-
-def _iterate(point: Vector, at: Expansion, free: Vector, gradient_size: Vector) -> _Iterate:
-    inverted = inverse(at.hessian, free)
-    step = entrywise(jnp.negative, times(inverted, at.gradient))
-    decrement = jnp.sqrt(jnp.abs(dot(step, at.gradient)))
-    rounding = _rounding(point, at, gradient_size)
-    noise = jnp.sqrt(dot(entrywise(jnp.multiply, rounding, diagonal(inverted)), rounding))
-    inside = jnp.isfinite(at.value + noise + decrement)
-    return _Iterate(point, at, step, jnp.where(inside, decrement, jnp.inf), noise)
-
-
-def _judge(
-    old: _Iterate,
-    new: _Iterate,
-    share: Float[Array, " fits"],
-    free: Vector,
-    convex: bool,
-    poles: bool,
-) -> tuple[Bool[Array, " fits"], Float[Array, " fits"]]:
-    """Whether to accept a `share` of the old step, and the ratio of the curvatures at its ends.
-
-    Outside its domain a function such as the stock `gammaln` is finite and convex again. A move
-    across the pole shows itself in slopes that are too close for the curvature at its ends. Where
-    other coordinates mask that, it shows in one coordinate's slope or curvature, which leaps.
-    """
-    # Slopes are per unit of the step, on which the old slope is −λ² and the old curvature λ².
-    unit = old.decrement**2
-    slope = dot(new.at.gradient, old.step)
-    ratio = dot(times(new.at.hessian, old.step), old.step) / unit
-    connected = slope + unit >= 0.6 * share * unit * jnp.sqrt(ratio)
-
-    def is_gentle(free: Array, slope0: Array, slope1: Array, curve0: Array, curve1: Array) -> Array:
-        reach = (8 * share * old.decrement + 0.03) ** 2 * curve0
-        return ~free | (curve1 < 40 * curve0) & ((slope1 - slope0) ** 2 < reach)
-
-    ends = old.at.gradient, new.at.gradient, diagonal(old.at.hessian), diagonal(new.at.hessian)
-    gentle = every(entrywise(is_gentle, free, *ends))
-    connected &= gentle
-    eps, rise = jnp.finfo(unit.dtype).eps, new.at.value - old.at.value
-    slack = 16 * eps * (1 + old.at.value_size + new.at.value_size)
-    below_a_tangent = jnp.maximum(-share * unit - rise, rise - share * slope)
-    if not convex:
-        connected, below_a_tangent = gentle | (not poles), jnp.minimum(rise, below_a_tangent)
-    descends = (
-        (rise <= slack - 1e-4 * share * unit) & (slope < 8 * unit) & (below_a_tangent <= slack)
-    )
-    # Near the minimum, rounding inside the function can drown the change in its value. The slopes
-    # still tell, so there the values need only be roughly right.
-    nearby = entrywise(
-        lambda a, b: 4 * jnp.abs(b - a) < jnp.maximum(jnp.abs(a), 1), old.point, new.point
-    )
-    quadratic = (ratio > 0.5) & (ratio < 2) & (slope < 0.5 * unit) & every(nearby)
-    accept = connected & (descends | quadratic & (below_a_tangent <= slack + 64 * eps**0.5))
-    return accept & jnp.isfinite(new.decrement), ratio
-
-
-def _probe(
-    objective: Callable[[Vector], Expansion],
-    last: _Iterate,
-    inverted: Matrix,
-    free: Vector,
-    rounding: Vector,
-    length: Float[Array, " fits"],
-) -> Bool[Array, " fits"]:
-    """Whether the gradient follows the Hessian over a short move in every coordinate.
-
-    This measures what no formula can know of a user's function: rounding inside it that drowns
-    the move, or a Hessian that is wrong. A coordinate that is not free must already be solved,
-    and sharply enough to show that it is redundant and not merely ill-conditioned.
-    """
-
-    def change(free: Array, variance: Array, covariance: Array) -> Array:
-        # With these signs the move runs along the flattest direction, where rounding harms most.
-        size = jnp.where(free, length * lax.rsqrt(len(inverted) * variance), 0)
-        return jnp.where(covariance < 0, -size, size)
-
-    wanted = entrywise(change, free, diagonal(inverted), inverted[0])
-    move = times(inverted, wanted)
-    there = objective(_along(last.point, move, 1))
-    expected = entrywise(lambda here, far: (here + far) / 2, wanted, times(there.hessian, move))
-    missed = _along(_along(there.gradient, last.at.gradient, -1), expected, -1)
-    # In float32 a Hessian that changes much over the move is more likely noisy than skewed.
-    bend = 0.5 if length.dtype.itemsize == 8 else 0.15
-    follows = entrywise(
-        lambda m, w, e: (jnp.abs(m) <= 0.25 * jnp.abs(w)) & (jnp.abs(e - w) <= bend * jnp.abs(w)),
-        missed,
-        wanted,
-        expected,
-    )
-
-    def is_solved(residual: Array, rounding: Array, curvature: Array) -> Array:
-        scale = jnp.sqrt(jnp.abs(curvature))
-        allowed = 16 * (rounding + last.noise * scale)
-        sharp = (allowed <= 4 * jnp.finfo(scale.dtype).eps ** 0.5 * scale) | (curvature == 0)
-        return sharp & (jnp.abs(residual) <= allowed)
-
-    residual = _along(last.at.gradient, times(last.at.hessian, last.step), 1)
-    solved = entrywise(is_solved, residual, rounding, diagonal(last.at.hessian))
-    return every(entrywise(jnp.where, free, follows, solved))
-
-
 def _begin(rules: _Rules, start: Vector, active: Bool[Array, " fits"]) -> _State:
     zero, count = jnp.zeros_like(rules.tolerance), jnp.zeros(rules.tolerance.shape, jnp.int32)
     spent, none = count + rules.spent, entrywise(jnp.zeros_like, rules.suspects)
     zeros, far = entrywise(jnp.zeros_like, start), zero + jnp.inf
     blank = Expansion(zero, zeros, columns(lambda unit: unit, start), zero)
     blank = blank._replace(gradient_size=zeros if rules.gradient_size is None else None)
-    origin = _Iterate(start, blank, zeros, far, zero)
+    origin = Iterate(start, blank, zeros, far, zero)
     counts = count, count, count, count
     return _State(origin, active, zero + 0.5, rules.tolerance, far, spent, *counts, none)
 
@@ -243,17 +100,17 @@ def _begin(rules: _Rules, start: Vector, active: Bool[Array, " fits"]) -> _State
 def _propose(state: _State) -> tuple[Float[Array, " fits"], Vector]:
     """The share of the step to try next, and where that leads."""
     share = jnp.minimum(state.radius / state.current.decrement, 1)
-    return share, _along(state.current.point, state.current.step, share)
+    return share, steps.along(state.current.point, state.current.step, share)
 
 
 def _trial(rules: _Rules, objective: Callable[[Vector], Expansion], state: _State) -> _State:
     old, first, (share, point) = state.current, state.n_iter == rules.spent, _propose(state)
-    new = _iterate(point, objective(point), rules.free, rules.gradient_size)
+    new = steps.examine(point, objective(point), rules.free, rules.gradient_size)
     if rules.ceiling is not None:
         new = new._replace(
             decrement=jnp.where(new.at.value > rules.ceiling, jnp.inf, new.decrement)
         )
-    accept, ratio = _judge(old, new, share, rules.free, rules.convex, rules.poles)
+    accept, ratio = steps.judge(old, new, share, rules.free, rules.convex, rules.poles)
     moved = accept & ~first & state.active
     length = share * old.decrement
     fades = moved & (ratio < 0.7) & (new.decrement < len(point) ** 0.5 + 1)
@@ -302,11 +159,11 @@ def _conclude(
 ) -> Outcome:
     last, cut_off = state.current, state.n_iter >= rules.max_iter
     inverted = inverse(last.at.hessian, rules.free)
-    rounding = _rounding(last.point, last.at, rules.gradient_size)
+    rounding = steps.gradient_rounding(last.point, last.at, rules.gradient_size)
     length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
     # Skew would pass for rounding, so where rounding leaves room the probe is shorter.
     length = jnp.clip(1e3 * last.noise, length / 16, length)
-    resolved = _probe(probed, last, inverted, rules.free, rounding, length) if probed else True
+    resolved = steps.probe(probed, last, inverted, rules.free, rounding, length) if probed else True
     resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
     converged = resolved & (last.decrement <= state.tolerance)
     # The probe has vouched for the quadratic model, so its last step needs no evaluation.

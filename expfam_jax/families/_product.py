@@ -64,8 +64,7 @@ class _Several:
     def split_names(self, params: Params) -> list[Params]:
         return [of_column(params, k) for k in range(len(self.parts))]
 
-    def join_names(self, parts: Sequence[Params]) -> Params:
-        return numbered(parts)
+    join_names = staticmethod(numbered)
 
 
 def _centring(columns: _Alike | _Several, kind: Any) -> Centring:

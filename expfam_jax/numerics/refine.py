@@ -1,4 +1,9 @@
-"""Newton's method in one unknown, for a likelihood equation that symmetry reduces to that."""
+"""The root of one equation, for a closed form that symmetry has reduced to that.
+
+This is no second `core.newton`. It has no objective, safeguard, tolerance or status: the caller
+proves that plain steps converge from its start. So it is a function like `log` or `digamma`, exact
+to rounding, a few operations to compile, and usable on one number inside `vmap` and `grad`.
+"""
 
 from collections.abc import Callable
 
