@@ -15,6 +15,7 @@ from expfam_jax.core.batching import owned
 from expfam_jax.core.broadcasting import Batched, batch_shape
 from expfam_jax.core.labels import Labels, label_columns
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.padding import owner_of, padded_length, with_room
 from expfam_jax.core.runs import Table
 from expfam_jax.core.tiles import Runs
 
@@ -47,9 +48,8 @@ def is_small(mode: Mode, numbers: int) -> bool:
 
 def _is_immutable(array: Any) -> bool:
     """Whether a NumPy array is a view of a JAX one."""
-    while isinstance(array, np.ndarray) and array.base is not None:
-        array = array.base
-    return type(getattr(array, "obj", array)).__module__.startswith("jax")
+    owner = owner_of(array)
+    return type(getattr(owner, "obj", owner)).__module__.startswith("jax")
 
 
 def _part(tree: PyTree, shape: tuple[int, ...], place: tuple[Any, ...]) -> PyTree:
@@ -83,11 +83,26 @@ class Arrangement:
     def lanes(self, batch: tuple[int, ...]) -> tuple[int, ...]:
         return batch if self.labels.groups is None else batch[:-1]
 
-    def keep(self, mode: Mode, rows: Batched, batch: tuple[int, ...]) -> PyTree:
-        """The library's own copy, as floats in the order of the groups, with one axis of lanes."""
+    def padded_length(self, mode: Mode, batch: tuple[int, ...], width: int) -> int | None:
+        """For one run of NumPy rows of `width` numbers that is not small. JAX's stay uncopied."""
+        if not mode.numpy or len(self.runs.sizes) != 1:
+            return None
+        length = int(self.runs.sizes[0])
+        numbers = math.prod(self.lanes(batch)) * length * width
+        return None if is_small(mode, numbers) else padded_length(length, numbers)
+
+    def keep(
+        self, mode: Mode, rows: Batched, batch: tuple[int, ...], padded: int | None = None
+    ) -> PyTree:
+        """The library's own copy, as floats in the order of the groups, with one axis of lanes.
+
+        It has room behind it for a table that is `padded` to this length.
+        """
         lanes, order = self.lanes(batch), self.runs.order
 
         def own(array: Any) -> Any:
+            if padded:
+                return with_room(array, mode.dtype, order, padded)
             if mode.on_host and (order is not None or not _is_immutable(array)):
                 return owned(array, mode.dtype, order)
             return mode.floats(array if order is None else array.take(order, axis=1))

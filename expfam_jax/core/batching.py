@@ -72,10 +72,13 @@ def _allocate(total: int, like: list[np.ndarray]) -> list[np.ndarray]:
     return arrays
 
 
-def owned(array: np.ndarray, dtype: Any, order: Int[np.ndarray, " rows"] | None) -> np.ndarray:
-    """An aligned copy of an array shaped (lanes, rows, ...), with its rows in `order`."""
+def owned(
+    array: np.ndarray, dtype: Any, order: Int[np.ndarray, " rows"] | None, copy: Any = None
+) -> np.ndarray:
+    """An aligned `copy` of an array shaped (lanes, rows, ...), with its rows in `order`."""
     shape = (len(array), array.shape[1] if order is None else len(order), *array.shape[2:])
-    [copy] = _allocate(shape[0], [np.broadcast_to(np.zeros((), dtype), (1, *shape[1:]))])
+    if copy is None:
+        [copy] = _allocate(shape[0], [np.broadcast_to(np.zeros((), dtype), (1, *shape[1:]))])
 
     def fill(lanes: slice, rows: slice) -> None:
         part = array[lanes]

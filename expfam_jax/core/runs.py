@@ -15,6 +15,7 @@ from jaxtyping import Bool, Int, PyTree
 
 from expfam_jax.core.batching import map_fits, next_power
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.padding import pad
 from expfam_jax.core.sharding import Across, Axes, on_devices
 from expfam_jax.core.tiles import SMALL_JOB, cut_windows, in_window, lengthen, shared_out
 
@@ -105,6 +106,7 @@ class Table(NamedTuple):
     lanes: int
     sizes: Int[np.ndarray, " runs"]
     small: bool  # padding then costs less than compiling for each length
+    padded: int | None = None  # the length to pad one run to, if it is not small
 
     def map(
         self, kernel: Kernel, per_fit: PyTree, chosen: Int[np.ndarray, " fits"] | None = None
@@ -113,10 +115,11 @@ class Table(NamedTuple):
 
         The leaves of `per_fit` have an entry for each chosen fit, or one for all.
         """
-        every = chosen is None
+        everyone = np.arange(self.lanes * len(self.sizes))
+        every = chosen is None or np.array_equal(chosen, everyone)
         if every and self.mode.split and (found := self._by_devices(kernel, per_fit)) is not None:
             return found
-        chosen = np.arange(self.lanes * len(self.sizes)) if chosen is None else chosen
+        chosen = everyone if chosen is None else chosen
         if not len(chosen):
             return self._of_no_fits(kernel, per_fit)
         if len(self.sizes) != 1:
@@ -126,7 +129,12 @@ class Table(NamedTuple):
         if self.small or not length:
             width = next_power(4, max(length, 4 * _NARROWEST if self.lanes == 1 else _NARROWEST))
             rows = jax.tree.map(lambda a: lengthen(self.mode.xp, a, width), rows)
-            present = np.arange(width)[None] < length
+        elif self.padded:
+            width = self.padded
+            rows = jax.tree.map(lambda a: pad(a, width), rows)
+        if self.small or self.padded or not length:
+            present = np.zeros((1, width), bool)
+            present[:, :length] = True
         layout, own, common = _split((rows, present, per_fit))
         position = np.arange(len(chosen))
         fits, gathering = (own, position), {}
@@ -193,8 +201,9 @@ class Table(NamedTuple):
         (_, varies), own, common = _split(per_fit)
         layout = jax.tree.structure((self.rows, 0, per_fit)), (True,) * (len(rows) + 1) + varies
         parts, per_row = [], None
+        by_size = np.argsort(self.sizes[run], kind="stable")  # a block goes at its longest's pace
         for width in np.unique(widths).tolist():
-            [at] = np.nonzero(widths == width)
+            at = by_size[widths[by_size] == width]
             start = np.minimum(begin[at], length - width)  # the last window steps back
             tiles = np.stack([lane[at], at, start, begin[at] - start, end[at] - start], 1)
             gathering = {"gather": _Windows(self.mode, width), "source": (rows, own)}
@@ -208,7 +217,7 @@ class Table(NamedTuple):
                     jax.tree.map(self._blank, windows) if per_row is None else per_row,
                     windows,
                 )
-        back = np.argsort(np.argsort(widths, kind="stable"))
+        back = np.argsort(by_size)
         return jax.tree.map(lambda *a: self.mode.xp.concatenate(a)[back], *parts), per_row
 
 

@@ -13,6 +13,7 @@ from expfam_jax.core.blocks import each
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories
 from expfam_jax.core.sharding import Across, pooled
+from expfam_jax.numerics import backend
 from expfam_jax.regression.models import Centre, Declared, Derived, Limit, LinkChoice
 from expfam_jax.regression.multinomial import Multinomial
 from expfam_jax.regression.rows import Rows
@@ -75,7 +76,8 @@ class Fit(NamedTuple):
         """What the model's methods take, at some of this fit's rows."""
         z = rows.predict(point)
         z = z if rows.offset is None else z + rows.offset
-        if rows.weight is not None:  # a row that is out may hold anything
+        # A row that is out may hold anything, and even a predictor of 0 may lie beyond a wall.
+        if rows.weight is not None and (self.model.walled or not rows.zeroed):
             z = jnp.where(rows.kept, z, self.centre.predictor)
         limit: Limit = None if rows.limit is None else rows.limit * rows.kept
         return self.model.at_limit(z, limit)
@@ -141,10 +143,8 @@ def _summarise(
     mass = pooled(across, t.shape[1] if weight is None else weight.sum())
 
     def mean(terms: Array) -> Array:
-        return (
-            pooled(across, (terms if weight is None else terms * weight).sum(1, keepdims=True))
-            / mass
-        )
+        terms = backend.unfused(terms if weight is None else terms * weight)
+        return pooled(across, terms.sum(1, keepdims=True)) / mass
 
     first = mean(t)
     variance = mean((t - first) ** 2)
@@ -185,12 +185,11 @@ def prepare(plan: Plan, data: Data, present: Array | None, given: Given) -> Bloc
         lambda *a: _summarise(plan, data.across, *a), model, t, weight, count, given.dispersion
     )
     if keep is not None:
-        t = jnp.where(keep[:, None], t, centre.mean)
+        t = backend.unfused(jnp.where(keep[:, None], t, centre.mean))
     fits = max(map(len, jax.tree.leaves((data, present, given))))
     limit = None if data.limit is None else data.limit.mT
-    rows = Rows(
-        data.x, t, weight, offset, limit, across=data.across, packed=len(data.x) == 1 and fits > 2
-    )
+    packed = len(data.x) == 1 and fits > 2
+    rows = Rows(data.x, t, weight, offset, limit, across=data.across, packed=packed, fits=fits)
     ridge = None
     if given.l2 is not None:
         ridge = jnp.sqrt(given.l2)[..., None] * jnp.eye(given.l2.shape[1], dtype=t.dtype)

@@ -47,14 +47,14 @@ def saturated(block: Block, y: Array, dispersion: Array | None) -> Float[Array, 
 def half_deviance(block: Block, point: Float[Array, " d"]) -> Float[Array, ""]:
     fit = block.fit
     return fit.rows.total(
-        lambda rows: rows.weigh(fit.model.half_deviance(fit.state(rows, point), rows.t)).sum()
+        lambda rows: rows.add_up(fit.model.half_deviance(fit.state(rows, point), rows.t))
     )
 
 
 def pearson_chi2(block: Block, point: Float[Array, " d"]) -> Float[Array, ""]:
     fit = block.fit
     return fit.rows.total(
-        lambda rows: rows.weigh(fit.model.pearson(fit.state(rows, point), rows.t) ** 2).sum()
+        lambda rows: rows.add_up(fit.model.pearson(fit.state(rows, point), rows.t) ** 2)
     )
 
 

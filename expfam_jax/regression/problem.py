@@ -47,5 +47,7 @@ class Problem:
         return model_of(self.given.family, self.about.plan).predictors
 
     def table(self, mode: Mode, batch: tuple[int, ...]) -> tuple[Table, Given]:
-        table = self.about.arrangement.table(mode, self.data, batch, len(self.about.names))
-        return table, flatten(mode, self.given, batch)
+        arrangement, width = self.about.arrangement, len(self.about.names)
+        table = arrangement.table(mode, self.data, batch, width)
+        padded = arrangement.padded_length(mode, batch, width)
+        return table._replace(padded=padded), flatten(mode, self.given, batch)

@@ -20,16 +20,11 @@ from expfam_jax.regression.rotation import Rotation, coordinates, most_inflation
 from expfam_jax.regression.rows import Rows
 from expfam_jax.regression.scoring import Points, Run
 from expfam_jax.regression.size import searcher
-from expfam_jax.regression.solution import (
-    Measured,
-    Solution,
-    measure,
-    publish,
-    silence,
-)
+from expfam_jax.regression.solution import Measured, Solution, measure, publish, silence
 
 _QUICK_TRIALS = 40
 _PILOT_ROWS = 500  # for each coefficient
+_LEAST_PILOT = 8192
 
 
 class Verdict(enum.IntEnum):
@@ -50,11 +45,24 @@ class _Quick(NamedTuple):
     reach: Points  # the most that a standard error of each coordinate changes a predictor
 
 
-def _pilot_stride(plan: Plan, fit: Fit, d: int) -> int:
-    """A long fit starts from that of every so many chunks of its rows; 1 if it is not long."""
-    n = fit.rows.x.shape[1]
-    stride = min(n // max(_PILOT_ROWS * d, 4 * fit.rows.chunk), 8)
-    return 1 if stride < 3 or plan.size or plan.firth or fit.model.walled else stride
+def _pilot_stride(plan: Plan, fit: Fit, d: int) -> Int[Array, ""] | None:
+    """A long fit starts from that of every so many chunks of its rows."""
+    rows, n = fit.rows, fit.rows.x.shape[1]
+    enough = max(_PILOT_ROWS * d, 4 * rows.chunk, _LEAST_PILOT)
+    if n < 3 * enough or plan.size or plan.firth or fit.model.walled:
+        return None
+    return jnp.clip((n if rows.used is None else rows.used[0]) // enough, 2, 8)
+
+
+def _sparing(rotation: Rotation, rows: Rows) -> Rows:
+    """With what makes rows that are out, such as padding, cost little."""
+    if rows.weight is None:
+        return rows
+    rows = rows.replace(zeroed=rotation != "none" and len(rows.x) >= len(rows.weight))
+    if rows.across is not None or (n := rows.x.shape[1]) <= 2 * rows.chunk:
+        return rows
+    places = jnp.where(rows.kept.any(0), jnp.arange(1, n + 1, dtype=jnp.int32), 0)
+    return rows.replace(used=places.max(keepdims=True))
 
 
 def _attempt(
@@ -100,8 +108,8 @@ def quick(
 ) -> tuple[Solution, Int[Array, " fits"]]:
     """Newton's method alone, with a `Verdict` on each fit."""
     fit, basis, _ = rotate(rotation, block.fit, given)
-    free = coordinates(block, basis)
-    if (stride := _pilot_stride(plan, fit, free.shape[1])) == 1:
+    fit, free = fit._replace(rows=_sparing(rotation, fit.rows)), coordinates(block, basis)
+    if (stride := _pilot_stride(plan, fit, free.shape[1])) is None:
         found = _attempt(plan, block, given, fit, basis, None)
     else:
 
@@ -113,7 +121,7 @@ def quick(
         zeros, no = jnp.zeros(free.shape, given.tol.dtype), jnp.zeros_like(block.valid)
         run = Run.blank(zeros)
         blank = _Quick(run, Measured(run.hessian, *[run.error] * 4), no, no, zeros)
-        found, _ = lax.scan(at_stride, blank, jnp.array([stride, 1]))
+        found, _ = lax.scan(at_stride, blank, jnp.array([stride, 1], jnp.int32))
     run, measured, suits, settled, _ = found
     status = jnp.where(block.valid, Status.CONVERGED, Status.BAD_DATA)
     solution = publish(plan, fit, given, basis, run, measured, status)

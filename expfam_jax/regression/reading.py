@@ -217,7 +217,7 @@ def _is_surely_finite(mode: Mode, x: Any) -> bool:
     """One sum spares most calls a copy of the design, and an offset for every row."""
     if mode.traced or mode.split:
         return False
-    return bool(np.isfinite(np.einsum("i->", x.ravel()) if mode.on_host else x.sum()))
+    return bool(np.isfinite(np.einsum(x, range(x.ndim), ()) if mode.on_host else x.sum()))
 
 
 def _marked(mode: Mode, data: Data, mark: Any) -> Data:
@@ -250,7 +250,8 @@ def lay_out(
     """The rows as the kernels take them."""
     runs, lanes, cluster = arrangement.runs, arrangement.lanes(batch), inputs.data.cluster
     floats = inputs._replace(data=inputs.data._replace(cluster=None))
-    data = cleaned(mode, family, arrangement.keep(mode, floats.batched, batch))
+    padded = arrangement.padded_length(mode, batch, len(inputs.names))
+    data = cleaned(mode, family, arrangement.keep(mode, floats.batched, batch, padded))
     if cluster is not None:
         cluster = cluster if runs.order is None else cluster[runs.order]
         codes = mode.xp.asarray(_local_clusters(cluster + 1, runs.sizes)[None])

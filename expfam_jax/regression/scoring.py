@@ -102,7 +102,7 @@ def expand_one(
             slope -= jnp.nan_to_num(jax.jacfwd(leverage)(zero).T) / 2
             # The term's own Hessian costs n p³. This bounds it, and is exact for groups of rows.
             curvature += leverage(zero) * model.firth_curvature(state)
-        return rows.weigh(loss).sum(), *rows.system(slope, curvature)
+        return rows.add_up(loss), *rows.system(slope, curvature)
 
     value, gradient, hessian = fit.rows.total(of)
     if fit.ridge is None:

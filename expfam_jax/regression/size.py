@@ -43,7 +43,7 @@ def _loss(fit: Fit, point: Float[Array, " d"], alpha: Float[Array, ""]) -> Float
     def of(rows: Rows) -> Array:
         mean, t = fit.model.forms(fit.state(rows, point)), rows.t
         poisson = mean.value - t * (mean.log - jnp.log(jnp.maximum(t, 1))) - t
-        return rows.weigh(poisson - overdispersion_gain(t, mean.value, alpha)).sum()
+        return rows.add_up(poisson - overdispersion_gain(t, mean.value, alpha))
 
     return fit.rows.total(of) + scoring.ridge_penalty(fit, point)
 

@@ -26,6 +26,8 @@ from expfam_jax.regression.rotation import Rotation
 from expfam_jax.regression.solution import Solution
 from expfam_jax.regression.thorough import thorough
 
+_LONG_GROUP = 500  # rows
+
 
 def _quick(plan: Plan, rotation: Rotation, data: Data, present: Any, given: Given) -> PyTree:
     return quick(plan, rotation, prepare(plan, data, present, given), given), None
@@ -71,7 +73,7 @@ def kernel(
     work = max(1, given.family.definition.work_at(1) // 16)
 
     def cost(n: int) -> int:
-        chunked = max(min(n, 512), n // 16) if backend.current().is_host else n
+        chunked = max(min(2 * n, 512), n // 16) if backend.current().is_host else n
         rows = chunked if shared and not table.small else n * p // 4
         return max(128, rows * k * work + (k * p) ** 2 // 4)
 
@@ -97,39 +99,41 @@ def _by_shares_of_rows(plan: Plan, both: Kernel, table: Table, given: Given) -> 
     return table.map(attach, (given, solution))[0], limit
 
 
+def _first_rotation(table: Table) -> Rotation:
+    """A design of its own is rotated at once only where that is cheap, or ranks often fall."""
+    if shares_design(table):
+        return "shared"
+    short_groups = len(table.sizes) > 1 and table.sizes.mean() < _LONG_GROUP
+    return "own" if table.small or short_groups else "none"
+
+
 def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:
     """Each fit's solution; and each row's limit, or None if no row has gone to infinity."""
-    shared, mode = shares_design(table), table.mode
-    # A design of its own is rotated at once only where that is cheap, or where ranks often fall.
-    first: Rotation = (
-        "shared" if shared else "own" if table.small or len(table.sizes) > 1 else "none"
-    )
+    mode, first = table.mode, _first_rotation(table)
+
+    def stage(function: Any, rotation: Rotation) -> Kernel:
+        shared = rotation == "shared" and function is not _both
+        return kernel(function, (plan, rotation), table, given, shared, pools=function is _quick)
+
     lane_axes, row_axes, _ = shared_out(mode, table.lanes, table.sizes, by_rows=True)
-    both = kernel(_both, (plan, first), table, given, False)
     if mode.traced:
+        both = stage(_both, first)
         return _by_shares_of_rows(plan, both, table, given) if row_axes else table.map(both, given)
-    (solution, verdict), limit = table.map(
-        kernel(_quick, (plan, first), table, given, shared, pools=True), given
-    )
+    (solution, verdict), limit = table.map(stage(_quick, first), given)
     verdict = on_host(verdict).copy()
-    if row_axes and verdict.any() and first != "own":
-        rotated = kernel(_quick, (plan, "own"), table, given, False, pools=True)
-        (solution, verdict), first = table.map(rotated, given)[0], "own"
-        verdict = on_host(verdict).copy()
-    if lane_axes and verdict.any():  # choosing the hard fits would move their rows
-        solution, limit = table.map(both, given)
-        return solution, limit if limit.any() else None
     if not verdict.any():
         return solution, None
-    later = [(_quick, "own", [Verdict.ROTATE])] * (first != "own")
-    later += [(_thorough, "shared", [Verdict.EXAMINE])] * (shared and not table.small)
+    if lane_axes:  # choosing the hard fits would move their rows
+        solution, limit = table.map(stage(_both, first), given)
+        return solution, limit if limit.any() else None
+    later: list[Any] = [(_quick, "own", [Verdict.ROTATE])] * (first != "own")
+    later += [(_thorough, "shared", [Verdict.EXAMINE])] * (first == "shared" and not table.small)
     later += [(_thorough, "own", [Verdict.EXAMINE, Verdict.ROTATE])]
     for function, rotation, kinds in later:
         [chosen] = np.nonzero(np.isin(verdict, kinds))
         if not len(chosen):
             continue
-        stage = kernel(function, (plan, rotation), table, given, rotation == "shared")
-        (found, outcome), limits = table.map(stage, take(given, chosen), chosen)
+        (found, outcome), limits = table.map(stage(function, rotation), take(given, chosen), chosen)
         if function is _quick:  # the shared basis is known not to suit these
             outcome = np.where(on_host(outcome) == Verdict.SETTLED, 0, Verdict.ROTATE)
         verdict[chosen] = on_host(outcome)
