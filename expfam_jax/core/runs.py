@@ -14,12 +14,14 @@ import numpy as np
 from jaxtyping import Bool, Int, PyTree
 
 from expfam_jax.core.batching import map_fits, next_power
+from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.padding import pad
 from expfam_jax.core.sharding import Across, Axes, on_devices
 from expfam_jax.core.tiles import SMALL_JOB, cut_windows, in_window, lengthen, shared_out
 
 _NARROWEST = 16
+_TILE = 2**13  # rows
 
 
 class Kernel(NamedTuple):
@@ -27,12 +29,14 @@ class Kernel(NamedTuple):
 
     `present` masks the rows, or is None. `cost` takes the rows in a fit to the numbers it holds.
     A kernel that `pools` can take one device's share of the rows, which then have an `across`.
+    One that works `by_row` gives each row a result that no other row affects.
     """
 
     function: Callable[..., tuple[PyTree, PyTree]]
     static: tuple[Hashable, ...]
     cost: Callable[[int], int]
     pools: bool = False
+    by_row: bool = False
 
 
 def _split(tree: PyTree) -> tuple[tuple[Any, ...], list[Any], list[Any]]:
@@ -125,6 +129,8 @@ class Table(NamedTuple):
         if len(self.sizes) != 1:
             return self._by_width(kernel, per_fit, chosen)
         length = width = jax.tree.leaves(self.rows)[0].shape[1]
+        if kernel.by_row and self.mode.on_host and self.lanes == 1 and length > _TILE:
+            return self._by_tiles(kernel, per_fit, length)
         rows, present = self.rows, None
         if self.small or not length:
             width = next_power(4, max(length, 4 * _NARROWEST if self.lanes == 1 else _NARROWEST))
@@ -146,6 +152,19 @@ class Table(NamedTuple):
         if every:
             return found, per_row
         return found, jax.tree.map(lambda a: put(self._blank(a), chosen, a), per_row)
+
+    def _by_tiles(self, kernel: Kernel, per_fit: PyTree, length: int) -> tuple[PyTree, PyTree]:
+        """One long run as a batch of short ones, which needs no padding and uses every core."""
+
+        def run(begin: int, tiles: int) -> tuple[PyTree, PyTree]:
+            part = jax.tree.map(lambda a: a[0, begin : begin + tiles * _TILE], self.rows)
+            part = reshape_batch(part, 1, (tiles, _TILE))
+            return Table(self.mode, part, tiles, np.array([_TILE]), False).map(kernel, per_fit)
+
+        tiles, rest = divmod(length, _TILE)
+        body = reshape_batch(run(0, tiles)[1], 2, (1, tiles * _TILE))
+        found, last = run(length - _TILE, 1)  # it steps back over its neighbour
+        return found, jax.tree.map(lambda a, b: np.hstack([a, b[:, _TILE - rest :]]), body, last)
 
     def _by_devices(self, kernel: Kernel, per_fit: PyTree) -> tuple[PyTree, PyTree] | None:
         """Each device maps its own part of the table, if the table is shared out."""

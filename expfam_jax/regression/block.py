@@ -14,7 +14,9 @@ from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories
 from expfam_jax.core.sharding import Across, pooled
 from expfam_jax.numerics import backend
-from expfam_jax.regression.models import Centre, Declared, Derived, Limit, LinkChoice
+from expfam_jax.regression.declared import Declared
+from expfam_jax.regression.derived import Derived
+from expfam_jax.regression.models import Centre, Limit, LinkChoice
 from expfam_jax.regression.multinomial import Multinomial
 from expfam_jax.regression.rows import Rows
 

@@ -6,6 +6,7 @@ because it would drop the rows with gaps, or code a missing level as the baselin
 
 import ast
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -15,9 +16,9 @@ from jaxtyping import Float
 
 from expfam_jax.core import intake
 from expfam_jax.core.labels import unused_name
+from expfam_jax.regression.columns import Terms, design_matrix, distinct, require_few_columns
 from expfam_jax.regression.variables import Rows, Values, Variable, plain_column, without_gaps
 
-_Terms = tuple[tuple[Variable | str, ...], ...]  # a `str` is a constant, as the intercept's "1"
 _Design = tuple[Float[np.ndarray, "rows p"], Float[np.ndarray, " rows"] | None]
 
 _ALIAS = re.compile(r"_column_\d+_")
@@ -36,7 +37,7 @@ class Coding:
 
     formula: str
     names: tuple[str, ...]
-    terms: _Terms = dataclasses.field(repr=False)
+    terms: Terms = dataclasses.field(repr=False)
     offsets: tuple[Variable, ...] = dataclasses.field(repr=False)
 
     @property
@@ -45,11 +46,11 @@ class Coding:
 
     def design(self, data: Any) -> _Design:
         """X and the offset for new rows, with NaN where a value is missing."""
-        frame, variables = _frame(data), _variables(*self.terms, self.offsets)
+        frame, variables = _frame(data), distinct(*self.terms, self.offsets)
         rows = np.ones(len(frame), bool)
         table = _table(frame, variables, rows)
         values = {v: v.read(table, rows) for v in variables}
-        return _matrix(self.terms, values, len(rows))[0], _total(self.offsets, values)
+        return design_matrix(self.terms, values, len(rows))[0], _total(self.offsets, values)
 
 
 class Sides(NamedTuple):
@@ -57,16 +58,16 @@ class Sides(NamedTuple):
 
     responses: tuple[Variable, ...]
     offsets: tuple[Variable, ...]
-    terms: _Terms
+    terms: Terms
     bound: bool  # the left side is cbind(...)
 
     @property
     def predictors(self) -> list[Variable]:
-        return _variables(self.offsets, *self.terms)
+        return distinct(self.offsets, *self.terms)
 
     @property
     def variables(self) -> list[Variable]:
-        return _variables(self.responses, self.predictors)
+        return distinct(self.responses, self.predictors)
 
     def table(self, data: Any, used: Rows) -> dict[Any, Any]:
         """The `used` rows of the columns that they need."""
@@ -87,8 +88,8 @@ class Coded(NamedTuple):
 class _Names:
     """Aliases for a frame's columns, so that no name in the data is ever parsed or evaluated."""
 
-    def __init__(self, frame: Any) -> None:
-        self.columns = frame.columns
+    def __init__(self, columns: list[Any]) -> None:
+        self.columns = columns
         self.aliases: dict[Any, str] = {}
         self.labels = {"1": "1"}
 
@@ -157,36 +158,11 @@ def _parse(formula: str, names: _Names) -> tuple[list[str], Any]:
     return [term.factors[0].expr for term in parsed.lhs], parsed.rhs
 
 
-def _variables(*groups: Iterable[Variable | str]) -> list[Variable]:
-    return list(dict.fromkeys(v for group in groups for v in group if isinstance(v, Variable)))
-
-
 def _table(frame: Any, variables: Iterable[Variable], used: Rows) -> dict[Any, Any]:
     names = dict.fromkeys(name for variable in variables for _, name in variable.columns)
     for name in names:
         _require(name, frame.columns)
     return {name: plain_column(frame.get_column(name), used) for name in names}
-
-
-def _matrix(
-    terms: _Terms, values: Mapping[Variable, Values], rows: int
-) -> tuple[Float[np.ndarray, "rows p"], tuple[str, ...]]:
-    import pandas as pd
-    from formulaic import SimpleFormula
-    from formulaic.materializers import PandasMaterializer
-    from formulaic.parser.types import Factor, Term
-
-    def factor(v: Variable | str) -> Factor:
-        return Factor(v, eval_method="literal") if isinstance(v, str) else Factor(v.label)
-
-    context = {v.label: v.for_formulaic(values[v]) for v in _variables(*terms)}
-    with np.errstate(all="ignore"):
-        matrix: Any = PandasMaterializer(pd.DataFrame(index=range(rows)), context).get_model_matrix(
-            SimpleFormula([Term(map(factor, term)) for term in terms]),
-            output="numpy",
-            na_action="ignore",
-        )
-    return np.asarray(matrix.__wrapped__, float), tuple(matrix.model_spec.column_names)
 
 
 def _total(parts: Iterable[Variable], values: Mapping[Variable, Values]) -> Any:
@@ -213,7 +189,13 @@ def _finite_rows(table: Mapping[Any, Any], variables: Iterable[Variable], rows: 
 
 def read_sides(formula: str, data: Any) -> Sides:
     """The formula's variables, which have learned nothing yet."""
-    names = _Names(_frame(data))
+    return _read_sides(formula, *_frame(data).columns)
+
+
+@functools.lru_cache(maxsize=64, typed=True)
+def _read_sides(formula: str, *columns: Any) -> Sides:
+    """Parsing takes longer than a small fit."""
+    names = _Names(list(columns))
     left, right = _parse(formula, names)
     bound = len(left) == 1 and left[0].startswith("cbind(")
     if bound:
@@ -268,7 +250,12 @@ def no_complete_row(table: Iterable[Any]) -> ValueError:
 
 
 def read_formula(
-    formula: str, data: Any, *, used: Rows | None = None, known: Sides | None = None
+    formula: str,
+    data: Any,
+    *,
+    used: Rows | None = None,
+    known: Sides | None = None,
+    predictors: int = 1,
 ) -> Coded:
     """The arrays of a regression. A missing value gives NaN in the columns that depend on it.
 
@@ -287,6 +274,7 @@ def read_formula(
         sides, values, _ = found
     else:
         raise no_complete_row(table)
+    require_few_columns(sides.terms, predictors)
     responses, offsets = sides.responses, sides.offsets
     for v in responses + offsets:
         if len(v.fields) > 1 or (v.levels is not None and (v in offsets or len(responses) > 1)):
@@ -296,7 +284,7 @@ def read_formula(
     if sides.bound and len(responses) == 2:
         responses, trials = responses[:1], _total(responses, values)
     y = np.stack([values[v][0] for v in responses], axis=1)
-    X, columns = _matrix(sides.terms, values, rows)
+    X, columns = design_matrix(sides.terms, values, rows)
     return Coded(
         X=_spread(X, used),
         y=_spread(y if len(responses) > 1 else y[:, 0], used),

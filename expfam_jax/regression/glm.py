@@ -20,7 +20,8 @@ from expfam_jax.regression import arguments, bad_data, reading
 from expfam_jax.regression.block import Given, Method, model_of
 from expfam_jax.regression.errors import Covariance
 from expfam_jax.regression.problem import Description, Problem
-from expfam_jax.regression.result import GLMResult, solve
+from expfam_jax.regression.result import GLMResult
+from expfam_jax.regression.solving import solve
 from expfam_jax.regression.streaming import source
 from expfam_jax.regression.streaming.fit import fit_stream
 from expfam_jax.regression.streaming.passes import Passes, row_shapes
@@ -179,7 +180,7 @@ def glm(
             dispersion is not None and not plan.size and getattr(form, "dispersion", 1) is not None,
         )
         if stream is None:
-            result = solve(mode, Problem(laid_out, given, about), batch)
+            result = GLMResult(*solve(mode, Problem(laid_out, given, about), batch))
         else:
             passes = Passes(mode, stream, read, inputs.names, laid_out, plan, given)
             result = fit_stream(passes, about)

@@ -1,22 +1,24 @@
 """Means at new rows, with their errors; and their limits, where a fit is separated."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array
 
 from expfam_jax.core import intake
 from expfam_jax.core.arrangement import flatten, unflatten
 from expfam_jax.core.blocks import each
 from expfam_jax.core.broadcasting import Batched
+from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.runs import take
 from expfam_jax.mle.result import Estimate
+from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.slopes import with_slope
 from expfam_jax.regression import limits, reading, stages
+from expfam_jax.regression.arguments import one_of
 from expfam_jax.regression.block import Data, Given, Model, Plan, explore
 from expfam_jax.regression.problem import Problem
 from expfam_jax.regression.separation import UNDETERMINED
@@ -26,6 +28,20 @@ Scale = Literal["response", "link"]
 Interval = Literal["confidence", "prediction"]
 
 _HELD = 2**20  # numbers, for the errors of a chunk of rows
+
+
+def choose(
+    family: Family, scale: Scale, interval: Any, level: float
+) -> tuple[Interval | None, float]:
+    """The kind of interval and its level, from any of the ways to ask for one."""
+    one_of("scale", scale, get_args(Scale))
+    if not isinstance(interval, str | bool | None):
+        interval, level = True, float(interval)
+    kind: Any = interval if isinstance(interval, str) else "confidence" if interval else None
+    one_of("interval", kind or "confidence", get_args(Interval), " or a level")
+    if kind == "prediction" and (family.name != "normal" or scale == "link"):
+        raise ValueError("An interval for a new observation needs normal(), on its own scale.")
+    return kind, level
 
 
 def read_rows(
@@ -55,15 +71,10 @@ def read_rows(
     rows, p = x.shape[-2:]
     if p != len(about.names):
         raise ValueError(f"X must have the fit's {len(about.names)} columns, but has {p}.")
-    x = mode.xp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, width - p)])
-    total = sum(
-        (
-            reading.offsets(mode, part, rows, problem.predictors, about.labels.columns)
-            for part in parts
-        ),
-        np.zeros((rows, 1), mode.dtype),
-    )
-    new = Batched(Data(x, None, mode.floats(total)), (2, 2))
+    if width > p:
+        x = mode.xp.concatenate([x, mode.xp.zeros((*x.shape[:-1], width - p), x.dtype)], -1)
+    total = reading.offsets(mode, parts, rows, problem.predictors, about.labels.columns)
+    new = Batched(Data(x, None, mode.floats(total)), (2, 2) if parts else (2,))
     return new, intake.column(frame, groups)
 
 
@@ -77,10 +88,15 @@ def _predict(
     quantile: Array,
 ) -> Any:
     k, x = model.predictors, data.x
-    z = s.point.reshape(k, -1) @ x.T + data.offset.T  # type: ignore[union-attr]
+    linear = s.point.reshape(k, -1) @ x.T
+    z = linear if data.offset is None else linear + data.offset.T
     # The fit says nothing of a row that feels a direction which it left unidentified.
     limit, p = None if data.limit is None else data.limit.T, x.shape[1]
-    known = (jnp.abs(x @ jnp.where(s.kept[:p], 0, s.root[:p, :p])) < 1).all(1)
+    known = jax.lax.cond(
+        anywhere(~s.kept),
+        lambda: (jnp.abs(x @ jnp.where(s.kept[:p], 0, s.root[:p, :p])) < 1).all(1),
+        lambda: jnp.isfinite(linear[0]),
+    )
     if limit is not None:
         known &= (limit != UNDETERMINED).all(0)
     elif separated:
@@ -145,16 +161,19 @@ def predict(
     fitted, given = problem.table(mode, batch)
     s, quantile = flatten(mode, (solution, quantile), batch)
     arrangement, wide, owner = problem.about.arrangement.route(batch, new, rows, groups)
-    data = unflatten(arrangement.keep(mode, new, wide), arrangement.lanes(wide))
-    table = arrangement.table(mode, data, wide, len(problem.about.names))
+    lanes, width = arrangement.lanes(wide), len(problem.about.names)
+    data = new.with_axes(len(lanes))
+    if arrangement.runs.order is not None:
+        data = unflatten(arrangement.keep(mode, new, wide), lanes)
+    table = arrangement.table(mode, data, wide, width)
+    table = table._replace(padded=arrangement.padded_length(mode, wide, width))
     separated = fitted.rows.limit is not None
     if separated and not mode.traced:
-        limit = limits.at_new_rows(fitted, s, table, owner)
-        table = table._replace(rows=table.rows._replace(limit=limit))
+        table = stages.with_limit(table, limits.at_new_rows(fitted, s, table, owner))
     shared = stages.shares_design(table) and interval is None
     static = plan, (scale, interval, separated)
     kernel = stages.kernel(_for_block, static, table, given, shared, pools=True)
-    _, found = table.map(kernel, take((given, s, quantile), owner))
+    _, found = table.map(kernel._replace(by_row=True), take((given, s, quantile), owner))
 
     def arrange(part: Any) -> Any:
         part = arrangement.in_users_order(part, wide)

@@ -68,7 +68,7 @@ class Profiles:
 
     def __init__(self, plan: Plan, table: Table, given: Given, solution: Solution) -> None:
         self._solution, self._given = jax.tree.map(np.asarray, solution), given
-        self._table = table._replace(rows=table.rows._replace(limit=None))
+        self._table = stages.with_limit(table, None)
         static = (plan._replace(size=None),)
         self._kernel = stages.kernel(_least_loss, static, self._table, given, False)
         self._unit = self._solution.dispersion if plan.estimated else np.ones_like(solution.n)

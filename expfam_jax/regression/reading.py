@@ -1,6 +1,7 @@
 """The arrays of one call to `glm`: from formulas, frames and arrays to a `Problem`."""
 
 import math
+import reprlib
 from typing import Any, NamedTuple
 
 import jax
@@ -9,13 +10,13 @@ import numpy as np
 from expfam_jax.core import intake
 from expfam_jax.core.arrangement import Arrangement, is_small, unflatten
 from expfam_jax.core.broadcasting import Batched, batch_shape
-from expfam_jax.core.definition import MAX_DENSE
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import Categories, MeanForm
 from expfam_jax.core.labels import Axis, Labels, factorize, label_columns
 from expfam_jax.core.mode import FLOAT64, Mode
 from expfam_jax.mle.sample import per_row
 from expfam_jax.regression.block import Data
+from expfam_jax.regression.columns import require_few_coefficients
 from expfam_jax.regression.formula import Coding, Sides, read_formula
 
 _PADDED_COLUMNS = 8  # a tiny job has a multiple of this many, so that a new column seldom compiles
@@ -45,6 +46,11 @@ class Inputs(NamedTuple):
         )
 
 
+def _predictors(family: Family) -> int:
+    form = family.definition.regression
+    return form.k - 1 if isinstance(form, Categories) else 1
+
+
 def design(mode: Mode, X: Any) -> Any:
     x = intake.numbers(mode, X, "X")
     if x.ndim < 2:
@@ -55,7 +61,7 @@ def design(mode: Mode, X: Any) -> Any:
     return x
 
 
-def offsets(mode: Mode, offset: Any, rows: int, k: int, columns: Axis | None) -> Any:
+def _offset(mode: Mode, offset: Any, rows: int, k: int, columns: Axis | None) -> Any:
     """With an axis of predictors last, which the caller gives only if there are several."""
     if k == 1:
         offset = per_row(mode, offset, "offset", rows, columns)
@@ -68,6 +74,12 @@ def offsets(mode: Mode, offset: Any, rows: int, k: int, columns: Axis | None) ->
             f"first, but has shape {offset.shape}."
         )
     return offset
+
+
+def offsets(mode: Mode, parts: list[Any], rows: int, k: int, columns: Axis | None) -> Any:
+    """The sum of an argument's offset and a formula's; None if there is neither."""
+    found = [_offset(mode, part, rows, k, columns) for part in parts if part is not None]
+    return sum(found[1:], found[0]) if found else None
 
 
 def fitted_rows(given: dict[str, Any], rows: int, omit: bool) -> np.ndarray:
@@ -89,7 +101,7 @@ def _from_formula(
 ) -> tuple[Any, ...]:
     frame = intake.as_table(data)
     used = fitted_rows(given, len(frame), omit) if intake.is_frame(frame) else None
-    coded = read_formula(formula, data, used=used, known=sides)
+    coded = read_formula(formula, data, used=used, known=sides, predictors=_predictors(family))
     form = family.definition.regression
     if coded.levels is not None:
         classes = form.k if isinstance(form, Categories) else 2 if getattr(form, "trials", 0) else 0
@@ -97,8 +109,9 @@ def _from_formula(
             raise ValueError(f"{coded.responses[0]} has the one level {coded.levels[0]!r}.")
         if len(coded.levels) != classes:
             raise ValueError(
-                f"{coded.responses[0]} has the {len(coded.levels)} levels {coded.levels}, which "
-                f"needs categorical({len(coded.levels)}) or, for two, bernoulli(); not {family!r}."
+                f"{coded.responses[0]} has the {len(coded.levels)} levels "
+                f"{reprlib.repr(coded.levels)}, which needs categorical({len(coded.levels)}) or, "
+                f"for two, bernoulli(); not {family!r}."
             )
     y, trials, columns = coded.y, coded.trials, None
     if trials is not None and family.event_ndim:
@@ -138,6 +151,7 @@ def read_inputs(
 ) -> Inputs:
     """`given` holds the other per-row arguments by name. A formula may come with its `sides`."""
     given = {role: intake.column(data, value) for role, value in given.items()}
+    form, k = family.definition.regression, _predictors(family)
     coded, columns, by_name, levels = None, None, None, None
     if isinstance(X, str):
         if y is not None:
@@ -162,10 +176,7 @@ def read_inputs(
     if y.ndim <= ndim or y.shape[y.ndim - ndim - 1] != rows:
         wanted = f"(*batch, {rows}{', ...' * bool(ndim)})"
         raise ValueError(f"X has {rows} rows, so y must be shaped {wanted}, but it is {y.shape}.")
-    form = family.definition.regression
-    k = form.k - 1 if isinstance(form, Categories) else 1
-    if not 0 < k * p <= MAX_DENSE:
-        raise ValueError(f"A fit takes 1 to {MAX_DENSE:,} coefficients, and this has {k * p:,}.")
+    require_few_coefficients(p, k)
     if coded is None:
         names = tuple(map(str, by_name)) if by_name else tuple(f"x{j}" for j in range(p))
     found: dict[str, Any] = {}
@@ -173,10 +184,7 @@ def read_inputs(
         if given[role] is not None:
             value = per_row(mode, given[role], role, rows, columns)
             found[role] = mode.xp.broadcast_to(value, (*value.shape[:-1], rows))
-    parts = [part for part in (given["offset"], coded and coded.offset) if part is not None]
-    if parts:
-        first, *second = (offsets(mode, part, rows, k, columns) for part in parts)
-        found["offset"] = sum(second, first)
+    found["offset"] = offsets(mode, [given["offset"], coded and coded.offset], rows, k, columns)
     if given["cluster"] is not None:
         found["cluster"] = _label_codes(given["cluster"], rows, "cluster")
     if "trials" in found and not (isinstance(form, MeanForm) and isinstance(form.trials, int)):

@@ -6,7 +6,7 @@ import numpy as np
 
 from expfam_jax.core import tables
 from expfam_jax.core.status import Status
-from expfam_jax.regression.problem import Description
+from expfam_jax.regression.problem import Description, Problem
 
 _Result = Any  # a GLMResult, which is built on this module
 
@@ -51,7 +51,8 @@ def headline(result: _Result, about: Description) -> str:
     return f"GLMResult({_model(about)}, {Status(int(status)).name}, {values})"
 
 
-def summary(result: _Result, about: Description, clustered: bool, ridge: bool) -> str:
+def summary(result: _Result, problem: Problem) -> str:
+    about, clustered = problem.about, problem.data.cluster is not None
     advice, plan = tables.advice(result.status), about.plan
     if result.status.ndim:
         return tables.report(repr(result), long_table(result, about), advice)
@@ -63,7 +64,11 @@ def summary(result: _Result, about: Description, clustered: bool, ridge: bool) -
         f"Pr(>|{letter}|)": result.pvalues,
     }
     table = _terms(about) | {name: np.ravel(values) for name, values in columns.items()}
-    model = _model(about) + ", Firth's penalty" * plan.firth + ", ridge" * ridge
+    model = (
+        _model(about)
+        + ", Firth's penalty" * plan.firth
+        + ", ridge" * (problem.given.l2 is not None)
+    )
     title = [about.coding.formula] if about.coding else []
     title.append(f"{model}: {Status(int(result.status)).name}, n = {result.n:g}")
     method = _METHODS.get(about.options.dispersion or "", "known")

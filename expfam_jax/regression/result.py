@@ -14,10 +14,8 @@ from expfam_jax.core.family import Family
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.results import Result, tail_of
-from expfam_jax.core.status import Status
-from expfam_jax.regression import errors, measures, prediction, profile, report, stages, student
+from expfam_jax.regression import measures, prediction, profile, report, solving, student
 from expfam_jax.regression.arguments import one_of
-from expfam_jax.regression.errors import Options
 from expfam_jax.regression.measures import Measures, Residual
 from expfam_jax.regression.prediction import Interval, Scale
 from expfam_jax.regression.problem import Problem
@@ -90,14 +88,11 @@ class GLMResult(Result):
 
     def _by_coefficient(self, flat: Any) -> Any:
         """An array whose first axis after the batch runs over the padded coefficients."""
-        batch, k, width = (
-            self.status.shape,
-            self._problem.predictors,
-            self._problem.data.x.shape[-1],
-        )
-        table = flat.reshape(*batch, k, width, *flat.shape[len(batch) + 1 :])
-        place = (slice(None),) * len(batch) + (slice(None) if self.classes else 0,)
-        return table[(*place, slice(len(self.names)))]
+        batch, width = self.status.shape, self._problem.data.x.shape[-1]
+        if self.classes:
+            flat = flat.reshape(*batch, len(self.classes) - 1, width, *flat.shape[len(batch) + 1 :])
+        place = (slice(None),) * (len(batch) + bool(self.classes)) + (slice(len(self.names)),)
+        return flat if width == len(self.names) else flat[place]
 
     @property
     def coef(self) -> _PerCoefficient:
@@ -153,16 +148,11 @@ class GLMResult(Result):
     def df_residual(self) -> _PerFit:
         return self.n - self._solution.df
 
-    def _map(self, mode: Mode, function: Any, *static: Any) -> tuple[PyTree, PyTree]:
-        batch, plan = self.status.shape, self._problem.about.plan
-        table, given = self._problem.table(mode, batch)
-        shared = stages.shares_design(table)
-        kernel = stages.kernel(function, (plan, *static), table, given, shared, pools=True)
-        per_fit, per_row = table.map(kernel, (given, flatten(mode, self._solution, batch)))
-        return reshape_batch(per_fit, 1, batch), per_row
+    def _measure(self, mode: Mode, function: Any, *static: Any) -> tuple[PyTree, PyTree]:
+        return solving.measure(mode, self._problem, self._solution, function, *static)
 
     def _measures(self, mode: Mode) -> Measures:
-        return self._map(mode, measures.totals, self._problem.about.options)[0]
+        return self._measure(mode, measures.totals, self._problem.about.options)[0]
 
     @property
     def deviance(self) -> _PerFit:
@@ -178,22 +168,7 @@ class GLMResult(Result):
         return self._on_first_use(type(self)._measures).log_likelihood
 
     def _null_deviance(self, mode: Mode) -> _PerFit:
-        batch, about = self.status.shape, self._problem.about
-        (bare, constant), _ = self._map(mode, measures.without_columns)
-        table, given = self._problem.table(mode, batch)
-        columns = np.arange(table.rows.x.shape[-1] if table.small else 1) == 0
-        x = np.tile(columns.astype(mode.dtype), (1, table.rows.x.shape[1], 1))
-        table = table._replace(rows=table.rows._replace(x=x, limit=None))
-        given = given._replace(l2=None, columns=columns[None])
-        plan = about.plan._replace(size=None, firth=False)
-        solution, limit = stages.solve(plan, table, given)
-        table = table._replace(rows=table.rows._replace(limit=limit))
-        options = about.options if plan.estimated else Options(None, "model")
-        kernel = stages.kernel(measures.totals, (plan, options), table, given, True, pools=True)
-        found = table.map(kernel, (given, solution))[0].deviance
-        found = mode.xp.where(solution.status == Status.MAX_ITER, np.nan, found).reshape(batch)
-        constant = "Intercept" in about.names if about.coding else constant
-        return mode.xp.where(constant, found + 0 * self._solution.df, bare)
+        return solving.null_deviance(mode, self._problem, self._solution)
 
     @property
     def null_deviance(self) -> _PerFit:
@@ -257,7 +232,7 @@ class GLMResult(Result):
         return profile.Profiles(about.plan, table, given, flatten(mode, self._solution, batch))
 
     def _rows_of_kind(self, mode: Mode, kind: str) -> Any:
-        found = self._map(mode, measures.by_row, kind)[1]
+        found = self._measure(mode, measures.by_row, kind)[1]
         return self._problem.about.arrangement.in_users_order(found, self.status.shape)
 
     def _by_row(self, kind: str) -> Any:
@@ -296,13 +271,7 @@ class GLMResult(Result):
                 Without any, every fit predicts every row.
             scale: "link" gives the predictor.
         """
-        one_of("scale", scale, get_args(Scale))
-        if not isinstance(interval, str | bool | None):
-            interval, level = True, float(interval)
-        kind: Any = interval if isinstance(interval, str) else "confidence" if interval else None
-        one_of("interval", kind or "confidence", get_args(Interval), " or a level")
-        if kind == "prediction" and (self.family.name != "normal" or scale == "link"):
-            raise ValueError("An interval for a new observation needs normal(), on its own scale.")
+        kind, level = prediction.choose(self.family, scale, interval, level)
         with enter(self, X, offset) as mode:
             problem, solution = jax.tree.map(
                 lambda a: mode.floats(a) if a.dtype.kind == "f" else a,
@@ -327,33 +296,7 @@ class GLMResult(Result):
 
     def summary(self) -> str:
         """A report in plain text: one fit as R shows it, or the first rows of a batch."""
-        data, given = self._problem.data, self._problem.given
-        return report.summary(
-            self, self._problem.about, data.cluster is not None, given.l2 is not None
-        )
+        return report.summary(self, self._problem)
 
     def __repr__(self) -> str:
         return report.headline(self, self._problem.about)
-
-
-def solve(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> GLMResult:
-    """`glm` for arguments that have been laid out. It neither raises for bad data nor warns."""
-    (table, given), (plan, options, *_) = problem.table(mode, batch), problem.about
-    solution, limit = stages.solve(plan, table, given)
-    table = table._replace(rows=table.rows._replace(limit=limit))
-    if plan.size:
-        given = given._replace(family=jax.tree.map(lambda _: solution.fixed_size, given.family))
-        problem = dataclasses.replace(
-            problem, given=problem.given._replace(family=reshape_batch(given.family, 1, batch))
-        )
-    if options != (None, "model") or table.rows.cluster is not None:
-        shared = (
-            stages.shares_design(table) and options.cov == "model" and table.rows.cluster is None
-        )
-        pools = table.rows.cluster is None
-        kernel = stages.kernel(errors.conclude, (plan, options), table, given, shared, pools)
-        solution, _ = table.map(kernel, (given, solution))
-    data = problem.data._replace(
-        limit=reshape_batch(limit, 1, problem.about.arrangement.lanes(batch))
-    )
-    return GLMResult(reshape_batch(solution, 1, batch), dataclasses.replace(problem, data=data))

@@ -84,6 +84,10 @@ def shares_design(table: Table) -> bool:
     return len(table.rows.x) == 1 and len(table.sizes) == 1 and table.lanes > 1
 
 
+def with_limit(table: Table, limit: Any) -> Table:
+    return table._replace(rows=table.rows._replace(limit=limit))
+
+
 def _by_shares_of_rows(plan: Plan, both: Kernel, table: Table, given: Given) -> PyTree:
     """Inside a trace. The rows are brought together only if a fit needs the thorough solver."""
     plain, settings = table._replace(rows=lax.stop_gradient(table.rows)), lax.stop_gradient(given)

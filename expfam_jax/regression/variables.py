@@ -128,6 +128,14 @@ class Variable:
     def is_column(self) -> bool:
         return self.code.isidentifier()
 
+    @property
+    def width(self) -> int:
+        return len(self.fields if self.levels is None else self.levels)
+
+    @property
+    def spans_intercept(self) -> bool:
+        return self.levels is not None or bool(getattr(self.metadata, "spans_intercept", False))
+
     def _on(self, table: Mapping[Any, Any], rows: Rows, state: dict[int, Any]) -> Any:
         given = {a: table[name] if rows.all() else table[name][rows] for a, name in self.columns}
         return _evaluate(self.label, self.code, given, state)

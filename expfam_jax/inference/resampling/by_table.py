@@ -19,7 +19,8 @@ from expfam_jax.latent.records import At, Model, Rows
 from expfam_jax.latent.result import EMResult
 from expfam_jax.regression import measures, stages
 from expfam_jax.regression.problem import Problem
-from expfam_jax.regression.result import GLMResult, solve
+from expfam_jax.regression.result import GLMResult
+from expfam_jax.regression.solving import solve
 
 
 def of_regression(result: GLMResult) -> Refits:
@@ -59,7 +60,7 @@ def refit_regression(mode: Mode, result: GLMResult, count: int, key: Key) -> Ref
         kernel = stages.kernel(measures.draw, (about.plan,), table, flat, False)
         y = table.map(kernel, (flat, flatten(mode, solution, wide), keys))[1]
         new = data._replace(y=reshape_batch(y, 1, arrangement.lanes(wide)), limit=None)
-        return of_regression(solve(mode, Problem(new, given, about), wide))
+        return of_regression(GLMResult(*solve(mode, Problem(new, given, about), wide)))
 
     # Designs that differ by fit are copied for each lane.
     size = max(data.x.size * (data.x[0, ..., 0, 0].size > 1), arrangement.length)

@@ -14,7 +14,7 @@ from expfam_jax.core.status import Status
 from expfam_jax.core.tiles import Runs
 from expfam_jax.regression import barrier, stages
 from expfam_jax.regression.block import Block, Data, Given, model_of
-from expfam_jax.regression.models import Declared
+from expfam_jax.regression.declared import Declared
 from expfam_jax.regression.streaming.census import Sample, pick
 from expfam_jax.regression.streaming.passes import Job, OnHost, Passes, Span
 

@@ -8,8 +8,9 @@ from expfam_jax.regression import errors
 from expfam_jax.regression.block import Block, Data, Given
 from expfam_jax.regression.errors import Options
 from expfam_jax.regression.problem import Description, Problem
-from expfam_jax.regression.result import GLMResult, solve
+from expfam_jax.regression.result import GLMResult
 from expfam_jax.regression.solution import Solution, silence
+from expfam_jax.regression.solving import solve
 from expfam_jax.regression.streaming.anchor import one_run
 from expfam_jax.regression.streaming.census import pick, take_census
 from expfam_jax.regression.streaming.passes import Job, Passes
@@ -36,7 +37,7 @@ def fit_stream(passes: Passes, about: Description) -> GLMResult:
 
     census = take_census(passes)
     if census.whole is not None:
-        return solve(passes.mode, problem(census.whole), ())
+        return GLMResult(*solve(passes.mode, problem(census.whole), ()))
     solution, anchor, passes = search(passes, census)
     if about.options != (None, "model") and np.isfinite(solution.point).all():
         estimates = passes.total(Job(_estimates, (about.options,), (solution,)))
