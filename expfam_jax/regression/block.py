@@ -33,6 +33,7 @@ class Plan(NamedTuple):
     estimated: bool = False  # the dispersion is to be estimated
     size: Method | None = None  # how the negative binomial's is, if it is
     firth: bool = False
+    skips: bool = False  # sums end at the last row that is in, and have no reverse derivative
 
 
 class Data(NamedTuple):
@@ -98,6 +99,9 @@ class Block(NamedTuple):
     frequency: Float[Array, "#fits n"]  # 0 for a row that is out
     trials: Float[Array, "#fits n"] | None
     precision: Float[Array, "#fits n"] | None
+
+    def with_rows(self, rows: Rows) -> "Block":
+        return self._replace(fit=self.fit._replace(rows=rows))
 
     def tolerance(self, given: Given) -> Float[Array, " fits"]:
         return jnp.broadcast_to(inversion.tolerance(given.tol, self.fit.n), self.valid.shape)
@@ -192,6 +196,8 @@ def prepare(plan: Plan, data: Data, present: Array | None, given: Given) -> Bloc
     limit = None if data.limit is None else data.limit.mT
     packed = len(data.x) == 1 and fits > 2
     rows = Rows(data.x, t, weight, offset, limit, across=data.across, packed=packed, fits=fits)
+    if plan.skips and weight is not None and data.across is None:
+        rows = rows.up_to_the_last_kept()
     ridge = None
     if given.l2 is not None:
         ridge = jnp.sqrt(given.l2)[..., None] * jnp.eye(given.l2.shape[1], dtype=t.dtype)

@@ -12,6 +12,7 @@ from expfam_jax.core.gradients import differentiable
 from expfam_jax.core.sharding import pooled
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import triangular
+from expfam_jax.numerics.linalg import add_along
 from expfam_jax.numerics.refine import refine
 from expfam_jax.numerics.slopes import with_slope
 from expfam_jax.regression import scoring
@@ -76,17 +77,23 @@ def _dispersion(method: Method, block: Block, y: Array, s: Solution) -> Float[Ar
 def _meat(cov: Covariance, block: Block, cluster: Array | None, s: Solution) -> Array:
     """The middle of a sandwich, in coordinates that make the bread the identity."""
     fit, frequency = block.fit.without_spent_rows(), block.frequency
-    state, white = fit.state(fit.rows, s.point), scoring.whiten(fit.rows, s.spread)
-    white = jnp.where(fit.rows.kept[:, None], white, 0)
-    precision = (1 if block.precision is None else block.precision) / fit.dispersion
-    scores = ((precision * fit.model.expand(state, fit.rows.t)[1])[..., None] * white).sum(0)
-    if cov == "hc3":
+    precision = jnp.ones_like(frequency) if block.precision is None else block.precision
+    rows = fit.rows.replace(precision=precision, packed=False)
+
+    def scores_of(rows: Any) -> Float[Array, "n d"]:
+        state, white = fit.state(rows, s.point), scoring.whiten(rows, s.spread)
+        white, precision = jnp.where(rows.kept[:, None], white, 0), rows.precision / fit.dispersion
+        scores = add_along((precision * fit.model.expand(state, rows.t)[1])[..., None] * white, 0)
+        if cov != "hc3":
+            return scores
         rest = 1 - precision * fit.model.information(state)[0, 0] * (white[0] ** 2).sum(1)
-        scores /= jnp.where(rest > jnp.finfo(rest.dtype).eps ** 0.6, rest, jnp.nan)[:, None]
+        return scores / jnp.where(rest > jnp.finfo(rest.dtype).eps ** 0.6, rest, jnp.nan)[:, None]
+
     if cluster is None:
-        meat = pooled(fit.rows.across, (frequency[:, None] * scores).T @ scores)
+        meat = rows.total(lambda r: r.replace(x=scores_of(r)).gram(1 / r.precision[None, None]))
         meat *= s.n / (s.n - s.df) if cov == "hc1" else 1
     else:
+        scores = scores_of(rows)
         sums, sizes = (
             jax.ops.segment_sum(a, cluster, len(cluster))
             for a in (frequency[:, None] * scores, frequency)

@@ -52,15 +52,36 @@ def of_fit(options: Options, block: Block, data: Data, given: Given, s: Solution
     return Measures(*(jnp.where(jnp.isnan(s.point).any(), jnp.nan, value) for value in found))
 
 
-def _without_columns(
-    block: Block, data: Data, given: Given, s: Solution
-) -> tuple[Array, Bool[Array, ""]]:
-    x, kept = data.x, block.fit.rows.kept[:, None]
-    low, high = (
-        sign * pooled(data.across, jnp.where(kept, sign * x, -jnp.inf).max(0), jnp.maximum)
-        for sign in (-1, 1)
+def deviance_about(block: Block, mean: Float[Array, "outcomes 1"]) -> Float[Array, ""]:
+    """That of an intercept and no offset; NaN unless a finite one gives this mean."""
+    rows, centre = block.fit.rows, block.fit.model.centre(mean, jnp.abs(mean))
+    rows = rows.replace(x=jnp.ones_like(rows.x[:, :1]), offset=None, limit=None)
+    half = errors.half_deviance(block.with_rows(rows), centre.predictor[:, 0])
+    return jnp.where(jnp.isclose(centre.mean, mean, rtol=1e-5, atol=0).all(), 2 * half, jnp.nan)
+
+
+class Bare(NamedTuple):
+    of_offset: Float[Array, " fits"]  # the deviance with no columns
+    of_intercept: Float[Array, " fits"]  # `deviance_about` the rows' mean
+    has_constant: Bool[Array, " fits"]  # among the columns
+
+
+def _without_columns(block: Block, data: Data, given: Given, s: Solution) -> Bare:
+    rows = block.fit.rows.replace(limit=None)
+    first = jnp.where(rows.kept.any(), rows.x[rows.kept.argmax()], -jnp.inf)
+    first = pooled(rows.across, first, jnp.maximum)
+    others, total, mass = rows.total(
+        lambda r: (
+            r.kept.astype(first.dtype) @ (r.x != first).astype(first.dtype),
+            r.weigh(r.t).sum(1, keepdims=True),
+            r.add_up(jnp.ones_like(r.t[0])),
+        )
     )
-    return 2 * errors.half_deviance(block, 0 * s.point), ((low == high) & (low != 0)).any()
+    return Bare(
+        2 * errors.half_deviance(block.with_rows(rows), 0 * s.point),
+        deviance_about(block, total / mass),
+        ((others == 0) & (first != 0)).any(),
+    )
 
 
 def of_rows(kind: str, block: Block, data: Data, given: Given, s: Solution) -> Float[Array, "n _"]:
@@ -96,8 +117,7 @@ def totals(plan: Plan, options: Options, *block: Any) -> tuple[Measures, None]:
     return _smoothly(functools.partial(of_fit, options), plan, *block), None
 
 
-def without_columns(plan: Plan, *block: Any) -> tuple[tuple[Array, Array], None]:
-    """The deviance of the offset alone, and whether the design has a constant column."""
+def without_columns(plan: Plan, *block: Any) -> tuple[Bare, None]:
     return _smoothly(_without_columns, plan, *block), None
 
 

@@ -32,6 +32,10 @@ class Description(NamedTuple):
     def labels(self) -> Labels:
         return self.arrangement.labels
 
+    @property
+    def has_offset(self) -> bool:
+        return bool(self.offset or self.coding and self.coding.has_offset)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)

@@ -50,7 +50,7 @@ def _least_loss(plan: Plan, data: Data, present: Any, per_fit: Any) -> tuple[Arr
     given = given._replace(l2=l2)
     block = prepare(plan, data, present, given)
     found, limit = thorough(plan, "own", block, given, pinned)
-    block = block._replace(fit=block.fit._replace(rows=block.fit.rows.replace(limit=limit)))
+    block = block.with_rows(block.fit.rows.replace(limit=limit))
     loss = (
         each(errors.half_deviance, block, found.point) / given.dispersion + found.penalty + penalty
     )

@@ -54,17 +54,6 @@ def _pilot_stride(plan: Plan, fit: Fit, d: int) -> Int[Array, ""] | None:
     return jnp.clip((n if rows.used is None else rows.used[0]) // enough, 2, 8)
 
 
-def _sparing(rotation: Rotation, rows: Rows) -> Rows:
-    """With what makes rows that are out, such as padding, cost little."""
-    if rows.weight is None:
-        return rows
-    rows = rows.replace(zeroed=rotation != "none" and len(rows.x) >= len(rows.weight))
-    if rows.across is not None or (n := rows.x.shape[1]) <= 2 * rows.chunk:
-        return rows
-    places = jnp.where(rows.kept.any(0), jnp.arange(1, n + 1, dtype=jnp.int32), 0)
-    return rows.replace(used=places.max(keepdims=True))
-
-
 def _attempt(
     plan: Plan, block: Block, given: Given, fit: Fit, basis: Basis, pilot: _Quick | None
 ) -> _Quick:
@@ -108,7 +97,9 @@ def quick(
 ) -> tuple[Solution, Int[Array, " fits"]]:
     """Newton's method alone, with a `Verdict` on each fit."""
     fit, basis, _ = rotate(rotation, block.fit, given)
-    fit, free = fit._replace(rows=_sparing(rotation, fit.rows)), coordinates(block, basis)
+    free, rows = coordinates(block, basis), fit.rows
+    if rotation != "none" and rows.weight is not None and len(rows.x) >= len(rows.weight):
+        fit = fit._replace(rows=rows.replace(zeroed=True))
     if (stride := _pilot_stride(plan, fit, free.shape[1])) is None:
         found = _attempt(plan, block, given, fit, basis, None)
     else:
@@ -123,6 +114,7 @@ def quick(
         blank = _Quick(run, Measured(run.hessian, *[run.error] * 4), no, no, zeros)
         found, _ = lax.scan(at_stride, blank, jnp.array([stride, 1], jnp.int32))
     run, measured, suits, settled, _ = found
+    settled &= run.size != 0  # the proof needs an information that has not vanished
     status = jnp.where(block.valid, Status.CONVERGED, Status.BAD_DATA)
     solution = publish(plan, fit, given, basis, run, measured, status)
     settled = ~block.valid | settled & (solution.status != Status.IMPRECISE)

@@ -31,6 +31,7 @@ class Rows:
     weight: Float[Array, " n"] | None  # frequency × precision; 0 for a row that is out
     offset: ByRow | None
     limit: Limit = None
+    precision: Float[Array, " n"] | None = None  # for a sum that needs it apart from the weight
     stride: Int[Array, ""] | None = None  # sums are estimated from every so many chunks
     used: Int[Array, ""] | None = None  # all later rows are out, and sums skip them
     across: Across | None = None
@@ -46,6 +47,13 @@ class Rows:
     @property
     def kept(self) -> Array:
         return jnp.ones(self.x.shape[:-1], bool) if self.weight is None else self.weight > 0
+
+    def up_to_the_last_kept(self) -> "Rows":
+        """Of a block, so that padding costs no pass over x."""
+        if (n := self.x.shape[1]) <= 2 * self.chunk:
+            return self
+        places = jnp.where(self.kept.any(0), jnp.arange(1, n + 1, dtype=jnp.int32), 0)
+        return self.replace(used=places.max(keepdims=True))
 
     def weigh(self, terms: Float[Array, "... n"]) -> Float[Array, "... n"]:
         return terms if self.weight is None else terms * self.weight

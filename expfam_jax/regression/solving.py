@@ -51,9 +51,8 @@ def measure(
     return reshape_batch(per_fit, 1, batch), per_row
 
 
-def null_deviance(mode: Mode, problem: Problem, solution: Solution) -> Float[Any, "*batch"]:
-    batch, about = solution.status.shape, problem.about
-    (bare, constant), _ = measure(mode, problem, solution, measures.without_columns)
+def _deviance_of_intercept(mode: Mode, problem: Problem, batch: tuple[int, ...]) -> Any:
+    about = problem.about
     table, given = problem.table(mode, batch)
     columns = np.arange(table.rows.x.shape[-1] if table.small else 1) == 0
     x = np.tile(columns.astype(mode.dtype), (1, table.rows.x.shape[1], 1))
@@ -64,6 +63,14 @@ def null_deviance(mode: Mode, problem: Problem, solution: Solution) -> Float[Any
     options = about.options if plan.estimated else Options(None, "model")
     kernel = stages.kernel(measures.totals, (plan, options), table, given, True, pools=True)
     found = stages.with_limit(table, limit).map(kernel, (given, null))[0].deviance
-    found = mode.xp.where(null.status == Status.MAX_ITER, np.nan, found).reshape(batch)
-    constant = "Intercept" in about.names if about.coding else constant
-    return mode.xp.where(constant, found + 0 * solution.df, bare)
+    return mode.xp.where(null.status == Status.MAX_ITER, np.nan, found).reshape(batch)
+
+
+def null_deviance(mode: Mode, problem: Problem, solution: Solution) -> Float[Any, "*batch"]:
+    """Most intercepts give the rows' own mean, and need no fit."""
+    about, (bare, _) = problem.about, measure(mode, problem, solution, measures.without_columns)
+    constant = "Intercept" in about.names if about.coding else bare.has_constant
+    found, wanted = bare.of_intercept, constant & ~mode.xp.isnan(solution.df)
+    if mode.traced or (wanted & (about.has_offset | mode.xp.isnan(found))).any():
+        found = _deviance_of_intercept(mode, problem, solution.status.shape)
+    return mode.xp.where(constant, found + 0 * solution.df, bare.of_offset)

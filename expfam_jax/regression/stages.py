@@ -77,7 +77,8 @@ def kernel(
         rows = chunked if shared and not table.small else n * p // 4
         return max(128, rows * k * work + (k * p) ** 2 // 4)
 
-    return Kernel(function, static, cost, pools)
+    plan = static[0]._replace(skips=not table.mode.traced)
+    return Kernel(function, (plan, *static[1:]), cost, pools)
 
 
 def shares_design(table: Table) -> bool:

@@ -141,8 +141,8 @@ def thorough(
     # is no linear question, so here the rows that a runaway carries off are taken as one-sided.
     @jax.jit
     def given_suspects(suspects: Array) -> tuple[Solution, Array, Array]:
-        fit = block.fit._replace(rows=block.fit.rows.replace(limit=suspects))
-        solution, limit, runaway = _solve(plan, rotation, block._replace(fit=fit), given, pinned)
+        suspected = block.with_rows(block.fit.rows.replace(limit=suspects))
+        solution, limit, runaway = _solve(plan, rotation, suspected, given, pinned)
         return solution, limit, jnp.where(limit != 0, limit, runaway)
 
     none = jnp.zeros((len(block.valid), *block.fit.rows.t.shape[1:]), jnp.int8)

@@ -49,7 +49,7 @@ def _run(
         if span is not None:
             along, sides = margins(block.fit, span)
             rows = block.fit.rows.replace(limit=sides * (jnp.abs(along) >= 1).any(0))
-            block = block._replace(fit=block.fit._replace(rows=rows))
+            block = block.with_rows(rows)
         return block.fit.n > 0, function(*static, block, data, given, *arguments)
 
     with jax.default_matmul_precision("highest"):

@@ -6,7 +6,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PyTree
 
@@ -28,10 +27,7 @@ def _deviance(block: Block, data: Data, given: Given, point: Array) -> Float[Arr
 
 
 def _deviance_about(block: Block, data: Data, given: Given, mean: Array) -> Float[Array, ""]:
-    """NaN unless a finite intercept gives this mean."""
-    centre = block.fit.model.centre(mean, jnp.abs(mean))
-    reached = jnp.isclose(centre.mean, mean, rtol=1e-5, atol=0).all()
-    return jnp.where(reached, _deviance(block, data, given, centre.predictor[:, 0]), jnp.nan)
+    return measures.deviance_about(block, mean)
 
 
 class Rereading:
@@ -84,7 +80,7 @@ class Rereading:
             bare = dataclasses.replace(passes, given=given, span=None, bare=True)
             point, found = np.zeros(bare.predictors, s.n.dtype), np.nan
             if "Intercept" in about.names if about.coding else self.has_constant:
-                if not (about.offset or about.coding and about.coding.has_offset):
+                if not about.has_offset:
                     found = bare.total(Job(_deviance_about, (), (self.mean.astype(s.n.dtype),)))
                 if np.isnan(found):
                     null, _, bare = search(bare, census.take_census(bare))
