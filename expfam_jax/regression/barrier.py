@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
@@ -16,11 +15,12 @@ from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import select
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit
-from expfam_jax.regression.scoring import Matrices, PerFit, Points, Run, losses
+from expfam_jax.regression.scoring import Matrices, PerFit, Points, Run, losses, ridge_penalty
 
 Search = Callable[[Fit, Points, Bool[Array, " fits"], PerFit], Run]
 
 _FIRST = 0.25
+_HALVINGS = 16
 _LEAST_ROUNDS = 3  # the path must be seen to settle before it is trusted
 
 
@@ -52,6 +52,20 @@ def eased(fit: Fit, tau: Any = _FIRST) -> Fit:
         return fit
     t = fit.rows.t + tau * each(pulls, fit) * (fit.centre.mean - fit.rows.t)
     return fit._replace(rows=fit.rows.replace(t=t))
+
+
+def _against_the_wall(fit: Fit, last: Points, limit: Points) -> Points:
+    """The best point in range on the line from the `last` one through the `limit`.
+
+    The limit misses the wall by its error, on either side, and the loss is not flat there.
+    """
+
+    def stretch(halvings: int, state: tuple[Points, PerFit]) -> tuple[Points, PerFit]:
+        point = state[0] + (halvings > 0) * jnp.ldexp(limit - last, 1 - halvings)
+        value = each(losses, fit, point).sum(1) + each(ridge_penalty, fit, point)
+        return select(value <= state[1], (point, value), state)
+
+    return lax.fori_loop(0, _HALVINGS, stretch, (last, jnp.full_like(last[:, 0], jnp.inf)))[0]
 
 
 def follow(
@@ -101,11 +115,7 @@ def follow(
     )
     path = lax.while_loop(lambda path: anywhere(path.active), advance, first)
 
-    # The limit may be out of range by its rounding, so the rows are fitted from just inside it.
-    shares = jnp.asarray(16.0 ** -np.arange(4), start.dtype)[:, None, None]
-    points = path.limit + shares * (path.run.point - path.limit)
-    values = lax.map(lambda point: each(losses, fit, point).sum(1), points)
-    inside = points[jnp.nan_to_num(values, nan=jnp.inf).argmin(0), jnp.arange(len(start))]
+    inside = _against_the_wall(fit, path.run.point, path.limit)
     run = path.run._replace(
         point=select(path.closing, inside, path.run.point),
         converged=path.run.converged & ~(path.closing & (path.doubt > 4 * tolerance)),

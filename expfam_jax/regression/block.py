@@ -158,7 +158,7 @@ def _summarise(
     centre = model.centre(first, size)
     if isinstance(model, Multinomial):
         return centre, dispersion, dispersion, 0 * dispersion
-    deviation = model.deviation(centre.predictor)
+    deviation = model.at_centre(centre)[0]
     spread, size = ((a / deviation)[0, 0] ** 2 * mass / count for a in (jnp.sqrt(variance), size))
     if plan.estimated:
         # Rows that are all equal leave only their rounding as a unit.

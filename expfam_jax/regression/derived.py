@@ -13,7 +13,7 @@ from expfam_jax.core.calculus import sample
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.inversion import closed_fit
 from expfam_jax.numerics.slopes import with_slope
-from expfam_jax.regression.models import ByRow, Scalar
+from expfam_jax.regression.models import ByRow, Centre, Scalar, Weights
 from expfam_jax.regression.reach import Reach
 
 
@@ -58,7 +58,7 @@ class Derived(Scalar):
         assert self.natural is not None
         (low, high), near = self.bounds, 16 * jnp.finfo(mean.dtype).eps
         inner = jnp.clip(mean, low + near * jnp.abs(low), high - near * jnp.abs(high))
-        return self.natural.invert(self._gradient, inner)
+        return self.natural.invert(self._gradient, inner)[0]
 
     def _eta(self, z: ByRow) -> ByRow:
         if self.canonical:
@@ -82,7 +82,7 @@ class Derived(Scalar):
         if definition.support is None:  # the range of the mean is then all that can be known
             assert self.natural is not None
             limits = jnp.where(self.natural.endless, self.natural.values, jnp.nan)
-            scale = jnp.abs(limits) + jnp.abs(self._gradient(self.natural.anchor))
+            scale = jnp.abs(limits) + jnp.abs(self.natural.height)
             low, high = limits + 16 * jnp.finfo(t.dtype).eps * scale * jnp.array([-1, 1])
             possible &= ~((t < low) | (t > high))
         return t[None], None, possible
@@ -93,6 +93,15 @@ class Derived(Scalar):
 
     def deviation(self, z: ByRow) -> ByRow:
         return jnp.sqrt(jnp.maximum(self._variance(self._eta(z)), 0))
+
+    # These two spare the compiler a copy of A each.
+    def at_centre(self, centre: Centre) -> tuple[ByRow, Weights]:
+        if centre.slope is None or not self.canonical:
+            return super().at_centre(centre)
+        return jnp.sqrt(jnp.maximum(centre.slope, 0)), jnp.maximum(centre.slope, 0)[None]
+
+    def range_check(self, z: ByRow, t: ByRow) -> ByRow:
+        return 0 * (self._inside(z) if self.canonical else self.mean(z))
 
     def half_deviance(self, z: ByRow, t: ByRow) -> Float[Array, " n"]:
         eta, best = self._eta(z), self._invert(t)

@@ -29,6 +29,7 @@ class Centre(NamedTuple):
 
     mean: Float[Array, "predictors 1"]
     predictor: Float[Array, "predictors 1"]
+    slope: Float[Array, "1 1"] | None = None  # of the mean, if it was found on the way
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,10 +165,18 @@ class Scalar:
         inner = jnp.where((inner > low) & (inner < high), inner, low / 2 + high / 2)
         mean = jnp.where((mean > low) & (mean < high), mean, inner)
         if self.reach is not None:
-            return Centre(mean, self.reach.invert(self._unnamed, mean))
+            return Centre(mean, *self.reach.invert(self._unnamed, mean))
         assert self.named is not None
         mean = jnp.where(jnp.isinf(self.named.predictor(mean)), step, mean)  # 1 / 0
         return Centre(mean, self.named.predictor(mean))
+
+    def at_centre(self, centre: Centre) -> tuple[ByRow, Weights]:
+        """The standard deviation and the information."""
+        return self.deviation(centre.predictor), self.information(centre.predictor)
+
+    def range_check(self, z: ByRow, t: ByRow) -> ByRow:
+        """Finite where the loss is."""
+        return self.loss(z, t)
 
     def guess(self, t: ByRow, centre: Centre, share: Any) -> tuple[ByRow, ByRow, Weights]:
         """A predictor for each row, the score there and the information, to begin scoring from.
@@ -176,7 +185,7 @@ class Scalar:
         """
         if self.named is None:
             z = jnp.broadcast_to(centre.predictor, t.shape)
-            return z, jnp.zeros_like(z), self.information(z)
+            return z, jnp.zeros_like(z), jnp.broadcast_to(self.at_centre(centre)[1], (1, *t.shape))
         low, high = self._range()
         near = jnp.clip(t, low, high)
         if share is None:

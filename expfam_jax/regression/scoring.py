@@ -247,6 +247,10 @@ def losses(fit: Fit, point: Float[Array, " d"]) -> Float[Array, " n"]:
     return fit.rows.weigh(fit.model.expand(fit.state(fit.rows, point), fit.rows.t)[0])
 
 
+def _range_check(fit: Fit, point: Float[Array, " d"]) -> Float[Array, " n"]:
+    return fit.rows.weigh(fit.model.range_check(fit.state(fit.rows, point), fit.rows.t)[0])
+
+
 def start(
     plan: Plan, fit: Fit, free: Free, active: Array, damping: Float[Array, "#fits n"] | None
 ) -> tuple[Points, PerFit]:
@@ -265,7 +269,7 @@ def start(
         weight = boost if damping is None else jnp.where(count == 1, damping, boost)
         rows = fit.rows.replace(t=t, weight=fit.rows.weigh(weight))
         point, inflation = _first_step(plan, fit._replace(rows=rows), free)
-        by_row = each(losses, fit, point)
+        by_row = each(_range_check if damping is None else losses, fit, point)
         loss = pooled(fit.rows.across, by_row.sum(1)) + each(ridge_penalty, fit, point)
         better = (loss < least) & ((count < first_steps) | jnp.isinf(least))
         boost = jnp.where(jnp.isfinite(by_row) | (count < first_steps), boost, 3 * boost)

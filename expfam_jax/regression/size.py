@@ -27,6 +27,7 @@ from expfam_jax.regression.scoring import Free, PerFit, Points, Run
 _GRID = 10
 _MAX_ROUNDS = 60
 _PROBES = (4.0, 0.5, 0.06)
+_VANISHED = 1e3  # times the number of rows: an α that has no maximum beyond it
 _REFINING, _LIMIT = len(_PROBES) + 1, len(_PROBES) + 2
 
 
@@ -56,6 +57,15 @@ def criterion(method: Method, fit: Fit, free: Free, point: Points, alpha: PerFit
     return (
         value + scoring.factor(each(scoring.information, of_size(fit, alpha), point), free)[1] / 2
     )
+
+
+def _endless_gain(method: Method, fit: Fit, free: Free) -> PerFit:
+    """How fast the criterion falls with log α in the end, were there no ridge.
+
+    Each count above 0 costs log α, and Cox and Reid's term gains half that for each coefficient.
+    """
+    positive = each(lambda rows: rows.total(lambda r: r.add_up(jnp.sign(r.t))), fit.rows)
+    return (method == "cox_reid") * free.sum(1).astype(positive.dtype) / 2 - positive
 
 
 class _State(NamedTuple):
@@ -88,7 +98,8 @@ def _with_size(
     grid = jnp.geomspace(0.1 / largest, 16, _GRID, dtype=start.dtype)
     enough = tolerance * jnp.sqrt(jnp.maximum(fit.n, 25)) * (1e-4 if double else 0.02)
 
-    short = fit.n < 50 + 20 * free.sum(1)
+    short, gain = fit.n < 50 + 20 * free.sum(1), _endless_gain(method, fit, free)
+    unbounded = (gain > 0) & (True if fit.ridge is None else ~fit.ridge.any((1, 2)))
 
     def scan(point: Points, value: PerFit, slope: PerFit) -> tuple[PerFit, PerFit]:
         values = lax.map(lambda alpha: criterion(method, fit, free, point, alpha), grid)
@@ -130,15 +141,16 @@ def _with_size(
         at_limit = (
             (stage == _LIMIT) | (stage == 0) & (following == _LIMIT) | found & (alpha < 2 * least)
         )
-        done, sound = found | at_limit, run.converged & jnp.isfinite(slope)
+        vanished = unbounded | (gain >= 0) & (slope < 0) & (alpha > _VANISHED * fit.n)
+        done, sound = found | at_limit | vanished, run.converged & jnp.isfinite(slope)
         # As in R, the error is that with the means held fixed.
         error = lax.rsqrt(curvature + (white**2).sum(1)) / alpha / alpha
         run = run._replace(
             n_iter=state.run.n_iter + run.n_iter,
             converged=sound & done,
             undecided=run.undecided | sound,
-            size=jnp.where(at_limit, jnp.inf, 1 / alpha),
-            size_stderr=jnp.where(at_limit, jnp.nan, error),
+            size=jnp.where(vanished, 0, jnp.where(at_limit, jnp.inf, 1 / alpha)),
+            size_stderr=jnp.where(at_limit | vanished, jnp.nan, error),
         )
         going = state.active & sound & ~done
         low, high = jnp.where(refining, low, least), jnp.where(refining, high, jnp.inf)
@@ -155,9 +167,9 @@ def _with_size(
 
 
 def finite_alpha(fit: Fit, size: PerFit) -> PerFit:
-    """1 / size, or for the Poisson limit an α so small that it is the same to rounding."""
+    """1 / size; at either limit, an α so small that it gives the Poisson to rounding."""
     tiny = jnp.finfo(size.dtype).eps / _largest(fit)
-    return jnp.where(jnp.isfinite(size), 1 / size, tiny)
+    return jnp.where(jnp.isfinite(size) & (size > 0), 1 / size, tiny)
 
 
 def searcher(plan: Plan, free: Free, kept: Free, **options: Any) -> Search:

@@ -1,6 +1,6 @@
 """What a solver returns for a block of fits, in the design's own coordinates."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -125,6 +125,7 @@ def publish(
     ending = jnp.where(
         rough, Status.IMPRECISE, jnp.where(jnp.isinf(run.size), Status.NO_MLE, ending)
     )
+    ending = jnp.where(run.size == 0, Status.NO_MLE, ending)
     coef, stderr = (jnp.where(kept, a, jnp.nan) for a in (point, stderr))
     fixed_size = 1 / finite_alpha(fit, run.size) if plan.size else run.size
     sizes = run.size, run.size_stderr, fixed_size
@@ -154,5 +155,11 @@ def with_limits(solution: Solution, signs: Int[Array, "fits d"]) -> Solution:
 def silence(solution: Solution) -> Solution:
     """Take the numbers from the fits that have none to give."""
     speaks = (solution.status != Status.BAD_DATA) & (solution.status != Status.IMPRECISE)
-    names = "coef", "stderr", "point", "root", "df", "size", "size_stderr"
-    return solution._replace(**nan_unless(speaks, {n: getattr(solution, n) for n in names}))
+    solution = solution._replace(**_blanked(speaks, solution, "df", "size", "size_stderr"))
+    # At a size of 0 the variance is infinite, and the rows say nothing of the coefficients.
+    speaks &= solution.size != 0
+    return solution._replace(**_blanked(speaks, solution, "coef", "stderr", "point", "root"))
+
+
+def _blanked(speaks: Bool[Array, " fits"], solution: Solution, *names: str) -> dict[str, Any]:
+    return nan_unless(speaks, {name: getattr(solution, name) for name in names})
