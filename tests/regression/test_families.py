@@ -10,6 +10,7 @@ from scipy import optimize, special, stats
 import expfam_jax as ef
 from tests.checks import assert_close
 from tests.regression.truth import assert_matches, design, minimum, peer
+from tests.slow import needs_every_family
 
 F = ef.families
 BETA = np.array([1.0, 0.5, -0.4])
@@ -178,3 +179,34 @@ def test_one_large_count_does_not_hide_the_overdispersion():
 
     result = ef.glm(F.negative_binomial(), np.column_stack([np.ones(8), x]), y)
     assert_close([*result.coef, np.log(result.size)], minimum(loss, np.zeros(3)), 1e-5)
+
+
+def test_a_cox_reid_size_with_no_maximum(request, rng, precision):
+    """Its term gains ½ log α for each coefficient, and a count above 0 costs log α."""
+    needs_every_family(request, precision.double)
+    X, y = design(rng, 30, 4), np.zeros((3, 30))
+    X[:3, 1:] /= 10
+    y[0, 0], y[1, :2], y[2, :3] = 5, (5, 40), (1, 9, 3)
+    with pytest.warns(ef.FitWarning, match="NO_MLE: 2, at 0, 1"):
+        result = ef.glm(F.negative_binomial(), *precision((X, y)), dispersion="cox_reid")
+    assert (result.size[:2] == 0).all()
+    assert np.isnan(result.coef[:2]).all()
+    assert result.converged[2]
+
+
+def test_the_deviance_at_a_wall(rng, precision):
+    """The intercept is 0, which leaves the slope Σy / Σx."""
+    x = np.r_[np.zeros(20), rng.uniform(0, 1, 44)]
+    y = rng.poisson(6 * x, (4, 64))
+    X = np.column_stack([np.ones(64), x])
+    with pytest.warns(ef.FitWarning, match="NO_MLE: 4"):
+        result = ef.glm(F.poisson(), *precision((X, y)), link="identity")
+    mean = np.outer(y.sum(1) / x.sum(), x)
+    assert_close(result.deviance, 2 * special.kl_div(y, mean).sum(1), 2e-6)
+
+
+def test_the_null_deviance_of_a_separated_fit_with_no_intercept():
+    X, y = np.array([[1, 0], [1, 0], [0, 1], [0, 1]]), np.array([1, 5, 0, 0])
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.glm(F.poisson(), X, y)
+    assert_close(result.null_deviance, 2 * special.kl_div(y, 1).sum())

@@ -1,5 +1,7 @@
 """Bad arguments and bad data are refused with their cause."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -15,6 +17,7 @@ X, Y = np.column_stack([np.ones(4), np.arange(4)]), np.array([1, 0, 1, 1])
     [
         ({"X": X[:, 1]}, r"X\[:, None\]"),
         ({"X": np.ones((4, 3000))}, "1 to 2,048 coefficients"),
+        ({"family": F.categorical(2000)}, "this has 3,998"),
         ({"y": Y[:, None]}, "X has 4 rows"),
         ({"family": F.beta()}, "statistic is one number"),
         ({"family": F.categorical(3), "link": "log"}, "only link"),
@@ -52,3 +55,24 @@ def test_a_response_of_labels_must_suit_the_family():
         ef.glm(F.bernoulli(), "y ~ x", data=frame)
     with pytest.raises(TypeError, match="data="):
         ef.glm(F.categorical(3), "y ~ x", frame)
+
+
+@pytest.mark.parametrize(
+    ("family", "formula", "message"),
+    [
+        (F.poisson(), "y ~ C(row)", r"the term C\(row\) alone needs 100,000"),
+        (F.poisson(), "y ~ C(row % 50):C(row // 2000)", "alone needs 2,500"),
+        (F.poisson(), "y ~ C(row % 1500) + C(row % 1000) + row", "this has 2,500"),
+        (F.categorical(30), "y ~ C(row % 100)", "alone needs 2,900"),
+        (F.categorical(100_000), "row ~ 1", "alone needs 99,999"),
+    ],
+)
+def test_too_many_coefficients_are_refused_before_the_design_is_made(family, formula, message):
+    frame = pd.DataFrame({"y": 1, "row": np.arange(100_000)})
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=message):
+            ef.glm(family, formula, data=frame)
+        assert tracemalloc.get_traced_memory()[1] < 1e8
+    finally:
+        tracemalloc.stop()
