@@ -72,6 +72,20 @@ def rng():
     return np.random.default_rng(20130101)
 
 
+@pytest.fixture
+def compilations():
+    """A list that gains an entry for each program that is compiled, or read from the cache."""
+    seen = []
+
+    def listen(event, *_, **__):
+        if event.endswith("jaxpr_to_mlir_module_duration"):
+            seen.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_compiled_code():
     """Thousands of live executables would exhaust the process's memory maps."""

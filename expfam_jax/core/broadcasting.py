@@ -18,6 +18,7 @@ from expfam_jax.numerics import backend
 
 _TEMPORARIES = 16  # arrays that a long sum keeps at once
 _SPILL = 16  # blocks of the batching driver, that those arrays may fill
+_LARGEST_STATISTIC = 2**25  # entries, unless an observation is of a like size
 _WIDEST_EVENT = 512  # the search for an observation's size, where η alone is given, ends here
 
 _Kind = Literal["point", "named", "mean"]  # the methods' parameter, its named form, or a mean of T
@@ -87,7 +88,13 @@ def _layout(structure: Any, event: tuple[int, ...], kind: _Kind) -> Layout:
         return dict(definition.params(point)) if kind == "named" else point
 
     number, x = (jax.ShapeDtypeStruct(shape, jnp.result_type(float)) for shape in ((), event))
-    return Layout.of(jax.eval_shape(shaped, [number] * structure.num_leaves, x))
+    layout = Layout.of(jax.eval_shape(shaped, [number] * structure.num_leaves, x))
+    if layout.size > max(_LARGEST_STATISTIC, 16 * math.prod(event)):
+        raise ValueError(
+            f"The statistic is limited to {_LARGEST_STATISTIC:,} entries, and has {layout.size:,} "
+            f"for observations of shape {event}."
+        )
+    return layout
 
 
 def layout_of(family: Defined, event: tuple[int, ...], kind: _Kind = "mean") -> Layout:

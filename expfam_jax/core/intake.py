@@ -67,7 +67,8 @@ def _from_table(table: Any, role: str) -> np.ndarray:
     schema = _of_each_type(table).schema if is_frame(table) else {table.name: table.dtype}
     for name, dtype in schema.items():
         if dtype.is_temporal() or dtype == nw.String:
-            raise TypeError(f"{role} must hold numbers, but column {name!r} has type {dtype}.")
+            holder = "it" if name in (None, "") else f"column {name!r}"
+            raise TypeError(f"{role} must hold numbers, but {holder} has type {dtype}.")
     return table.to_numpy()
 
 

@@ -66,6 +66,8 @@ class Packed:
         return cls(buffers, structure, plan)
 
     def on_host(self) -> "Packed":
+        for buffer in self.buffers[:1]:
+            buffer.block_until_ready()  # unlike NumPy's wait, this one hears Ctrl-C
         return Packed(list(map(np.asarray, self.buffers)), self.structure, self.plan)
 
     def unpack(self) -> PyTree:

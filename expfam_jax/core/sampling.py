@@ -16,6 +16,7 @@ from expfam_jax.core.tiles import SMALL_JOB
 from expfam_jax.numerics import draws
 
 _RUN = 4096  # the most draws of one member from one key
+_MOST_DRAWS = 2**32  # so that each run's number has 32 bits
 
 
 def _run(
@@ -36,6 +37,8 @@ def sample(
     """Each member's draws are the first of some runs, which lie on one more batch axis."""
     both = Batched.scalars(mode.floats(family)), point
     batch, count = batch_shape(*(s for part in both for s in part.shapes())), math.prod(shape)
+    if count * math.prod(batch) > _MOST_DRAWS:
+        raise ValueError(f"One call is limited to {_MOST_DRAWS:,} draws, not {(*batch, *shape)}.")
     padded = next_power(4, count)
     width = min(padded if padded * math.prod(batch) <= 4 * SMALL_JOB else count, _RUN)
     runs = -(-count // max(width, 1))

@@ -22,6 +22,8 @@ from expfam_jax.numerics.special.gamma import betaln, log_factorial
 from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
+_MOST_CATEGORIES = 2**22
+
 
 def _logits(eta: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
     return jnp.append(eta, 0)
@@ -44,8 +46,11 @@ def _counts(key: PRNGKeyArray, eta: Array, trials: Any, shape: tuple[int, ...]) 
 
 
 def _categories(k: int, trials: Any, last_is_absent: Any, **particular: Any) -> Family:
-    if operator.index(k) < 2:
-        raise ValueError(f"k is the number of categories, and must be at least 2, not {k}.")
+    if not 2 <= operator.index(k) <= _MOST_CATEGORIES:
+        raise ValueError(
+            f"k is the number of categories, and must be at least 2 and at most "
+            f"{_MOST_CATEGORIES:,}, not {k}."
+        )
 
     def shares(t: Float[Array, " k_less_1"]) -> Float[Array, " k"]:
         return jnp.append(t / trials, 1 - t.sum() / trials)

@@ -71,6 +71,8 @@ def read(
     if isinstance(x, Interval):
         ends = (intake.floats(mode, intake.column(data, end), "x") for end in x)
         x = mode.xp.stack(mode.xp.broadcast_arrays(*ends), axis=-1)
+        if x.ndim < 2:
+            raise ValueError("An Interval needs an array of rows for one of its ends at least.")
     else:
         x = intake.column(data, x)
         table = intake.as_table(

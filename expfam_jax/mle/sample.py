@@ -85,8 +85,7 @@ def read_rows(mode: Mode, x: Any, ndim: int) -> tuple[Any, Labels]:
         labels = labels._replace(parts=tuple(table.columns))
     if x.ndim <= ndim:
         raise ValueError(
-            f"x must be shaped (*batch, rows{', ...' * bool(ndim)}) with {ndim} axes per "
-            f"observation, but has shape {x.shape}."
+            f"x must be shaped (*batch, rows{', entries' * ndim}), but has shape {x.shape}."
         )
     return x, labels
 

@@ -16,12 +16,22 @@ from jaxtyping import Array, Bool, Float
 from expfam_jax.numerics import backend
 
 _UNROLLED = 5  # rows: the code grows as their cube, and the time to compile it faster still
+_LARGEST = 4096  # rows: past this, one fit's copies of the matrix fill gigabytes
 
 _Entries = dict[tuple[int, int], Float[Array, ""]]
 
 
 def _upper(rows: int) -> list[tuple[int, int]]:
     return [(i, j) for i in range(rows) for j in range(i, rows)]
+
+
+def _triangle(rows: int) -> tuple[np.ndarray, ...]:
+    if rows > _LARGEST:
+        raise ValueError(
+            f"A covariance matrix is limited to {_LARGEST:,} rows, and this one would have "
+            f"{rows:,}. Are the observations on the last axis, and not their entries?"
+        )
+    return np.triu_indices(rows)
 
 
 def side(packed: Float[Array, " packed"]) -> int:
@@ -32,20 +42,21 @@ def side(packed: Float[Array, " packed"]) -> int:
 def pack(matrix: Float[Array, "k k"]) -> Float[Array, " packed"]:
     """The upper triangle, by rows."""
     if len(matrix) > _UNROLLED:
-        return matrix[np.triu_indices(len(matrix))]
+        return matrix[_triangle(len(matrix))]
     return jnp.stack([matrix[place] for place in _upper(len(matrix))])
 
 
 def packed_outer(x: Float[Array, " k"]) -> Float[Array, " packed"]:
     """The upper triangle of xxᵀ."""
     if len(x) > _UNROLLED:
-        return operator.mul(*(x[index] for index in np.triu_indices(len(x))))
+        return operator.mul(*(x[index] for index in _triangle(len(x))))
     return jnp.stack([x[i] * x[j] for i, j in _upper(len(x))])
 
 
 def unpack(packed: Float[Array, " packed"]) -> Float[Array, "k k"]:
+    upper = _triangle(side(packed))
     place = np.zeros((side(packed),) * 2, np.int32)
-    place[np.triu_indices(len(place))] = np.arange(len(packed))
+    place[upper] = np.arange(len(packed))
     place = np.maximum(place, place.T)
     if len(place) > _UNROLLED:
         return packed[place]

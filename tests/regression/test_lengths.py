@@ -2,7 +2,6 @@
 
 import pickle
 
-import jax
 import numpy as np
 import pytest
 
@@ -12,19 +11,6 @@ from tests.checks import assert_close
 from tests.regression.truth import assert_matches, design, peer
 
 F = ef.families
-
-
-@pytest.fixture
-def compilations():
-    seen = []
-
-    def listen(event, *_, **__):
-        if event.endswith("jaxpr_to_mlir_module_duration"):
-            seen.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    yield seen
-    jax.monitoring.unregister_event_duration_listener(listen)
 
 
 @pytest.mark.parametrize(
