@@ -8,8 +8,9 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Int, PyTree
 
 
 class Status(enum.IntEnum):
@@ -65,6 +66,12 @@ def is_settled(status: Int[Any, "*batch"]) -> Bool[Any, "*batch"]:
 def has_supremum(fit: Any) -> Bool[Any, "*batch"]:
     """Whether its `log_likelihood` is the finite supremum of the likelihood, attained or not."""
     return is_settled(fit.status) & (abs(fit.log_likelihood) < np.inf)
+
+
+def has_gaps(found: PyTree, batch_ndim: int) -> Bool[np.ndarray, "*batch"]:
+    """Which fits have a NaN among their numbers."""
+    leaves = map(np.asarray, jax.tree.leaves(found))
+    return np.any([np.isnan(a).any(tuple(range(batch_ndim, a.ndim))) for a in leaves], axis=0)
 
 
 class FitWarning(UserWarning):

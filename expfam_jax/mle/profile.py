@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int, PyTree
 from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import Defined, Definition, Layout, ravel
 from expfam_jax.core.problem import publish
-from expfam_jax.core.status import Status, has_supremum, warn_of_some
+from expfam_jax.core.status import Status, has_gaps, has_supremum, warn_of_some
 from expfam_jax.core.support import Sphere
 from expfam_jax.mle.extremes import extreme
 from expfam_jax.mle.quantity import Quantity
@@ -35,8 +35,7 @@ _Curve = Float[Array, "fits roots"]
 def warn_of_gaps(found: PyTree, fit: Fitted, name: Callable[..., str]) -> None:
     """`fit` has warned of its own failures. These are the fits that only the profile fails on."""
     sound = np.asarray(has_supremum(fit))
-    gaps = [np.isnan(a).any(tuple(range(sound.ndim, a.ndim))) for a in jax.tree.leaves(found)]
-    warn_of_some(sound & np.any(gaps, axis=0), _NOT_FOUND, name)
+    warn_of_some(sound & has_gaps(found, sound.ndim), _NOT_FOUND, name)
 
 
 def _region(family: Defined, fit: Fitted) -> Region:

@@ -4,6 +4,7 @@ At the posterior's mode, none of the three is much larger than their result need
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -67,6 +68,11 @@ def log_evidence(
     return jnp.where(known, value, jnp.nan)
 
 
+def _of_each(mode: Mode, method: Method, *given: Any) -> Float[Array, " fits"]:
+    """Once their integrals are known, the numerical methods are alike."""
+    return each(mode, log_evidence, "exact" if method == "exact" else "laplace", *given)
+
+
 def of_update(
     mode: Mode, method: Method, update: Update, now: Solved, log_total: tuple[Array, ...]
 ) -> Float[Array, "*batch"]:
@@ -81,7 +87,7 @@ def of_update(
             _, improper = each(mode, integral, method, dataclasses.replace(now.target, mass=zeros))
         totals = (mode.xp.where(improper, np.nan, zeros),)
     given = before, flat(update.rows, batch), *log_total, *totals
-    return each(mode, log_evidence, method, now.target, *given).reshape(batch)
+    return _of_each(mode, method, now.target, *given).reshape(batch)
 
 
 def _chosen(mode: Mode, tree: PyTree, places: Int[ArrayLike, " fits"]) -> PyTree:
@@ -112,7 +118,7 @@ def predictive(
     now = solve(mode, method, before.log_prior, pooled(mode, known, new)).target
     if method != "exact":
         totals = each(mode, integral, method, now)[0], *totals
-    found, xp = each(mode, log_evidence, method, now, before, new, *totals), mode.xp
+    found, xp = _of_each(mode, method, now, before, new, *totals), mode.xp
     proper = xp.asarray(solved.status)[places] == Status.CONVERGED
     impossible = xp.asarray(apply(mode, _impossible, known.family, Batched.leading(x, 1)))
     found = xp.where(impossible & proper, -np.inf, found)

@@ -15,6 +15,7 @@ MOST_NOISE = 0.01  # in the log-density, where the mass is
 
 # The first panels where there may be several humps, for one variable and for two.
 _CLOSE_EDGES = (*np.linspace(0, 10, 61).tolist(), *range(12, 40, 2)), (0, 1, 2, 3, 4.5, 7, 12)
+_FIXED_EDGES = (1.6, 3.5)  # of three panels, which reach out to 16 standard deviations
 _LINES_AT_ONCE = 64
 
 
@@ -23,8 +24,11 @@ class Lines(NamedTuple):
     dtype: Any
     humped: bool = False
     one_by_one: bool = False
+    fixed: bool = False  # a few panels about the mode, and no more whatever they show
 
     def _grid(self, splits: int, tolerance: float, under_floor: bool = False) -> Grid:
+        if self.fixed:
+            return Grid(_FIXED_EDGES, 0, tolerance, False, self.one_by_one)
         edges = _CLOSE_EDGES[self.size - 1] if self.humped else (0, 3)
         return Grid(edges, splits, tolerance, self.humped or under_floor, self.one_by_one)
 
@@ -64,18 +68,21 @@ class Lines(NamedTuple):
                 return z
             return jnp.append(z, self._last(log_density, z, self._no_floor).quantile(u[1:]))
 
-        return lax.map(one, u, batch_size=None if self.one_by_one else _LINES_AT_ONCE)
+        found = lax.map(one, u, batch_size=None if self.one_by_one else _LINES_AT_ONCE)
+        return jnp.where(self.is_sound(panels.total()), found, jnp.nan)
+
+    def is_sound(self, mass: Mass) -> Bool[Array, ""]:
+        noise, error, rim = mass.doubts
+        allowed = allowed_error(error)
+        if self.fixed:  # splitting usually gets far below that, and can still be tried
+            allowed /= 30 if self.size == 1 else 3
+            rim *= 300  # as much again is cut off, which moves an interval's end by far more
+        return jnp.isfinite(mass.log) & (noise < MOST_NOISE) & (error + rim < allowed + 4 * noise)
 
 
 def allowed_error(like: Array) -> float:
     """The most unresolved mass. The true error is far less, unless the density has jumps."""
     return 3e-6 if like.dtype.itemsize == 8 else 2e-3
-
-
-def is_sound(mass: Mass) -> Bool[Array, ""]:
-    noise, error, rim = mass.doubts
-    resolved = error + rim < allowed_error(error) + 4 * noise
-    return jnp.isfinite(mass.log) & (noise < MOST_NOISE) & resolved
 
 
 def diverges(mass: Mass) -> Bool[Array, ""]:

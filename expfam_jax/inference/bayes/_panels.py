@@ -16,9 +16,9 @@ import numpy as np
 from jax import lax
 from jax.nn import logsumexp
 from jaxtyping import Array, Float, Int
-from numpy.polynomial import chebyshev
 
 from expfam_jax.numerics.loops import anywhere
+from expfam_jax.numerics.quadrature.partial import antiderivative, series_at
 from expfam_jax.numerics.quadrature.rules import NODES, Rule, lobatto
 
 _STEEP = 4  # a fall in g from one node to the next, within which a peak could hide
@@ -30,7 +30,7 @@ class Doubts(NamedTuple):
 
     noise: Array  # what rounding may have changed
     error: Array  # what the panels have not resolved
-    rim: Array  # what lies so far out that the integral must diverge
+    rim: Array  # what lies so far out that there may be any amount beyond
 
 
 class Mass(NamedTuple):
@@ -43,8 +43,8 @@ class Mass(NamedTuple):
 
 
 class Grid(NamedTuple):
-    edges: tuple[float, ...]  # of the first panels, in u, from 0 outward on both sides
-    splits: int
+    edges: tuple[float, ...]  # of the first panels, in u, outward on both sides
+    splits: int  # with none the line ends at the last edge, and else where the floats give out
     tolerance: float
     wary: bool  # of a narrow peak whose nodes are all negligible
     one_by_one: bool  # for a g that loops, where every node would wait for the slowest
@@ -80,11 +80,10 @@ class Panels(NamedTuple):
         place = jnp.searchsorted(ends, q * ends[-1], method="compare_all")
         panel, wanted = order[place], q * ends[-1] - (ends - shares)[place]
         density = self.length[panel, None] * jnp.exp(self.logs[panel] - total)
-        series = density @ jnp.asarray(_antiderivative(), q.dtype)
+        series = density @ jnp.asarray(antiderivative(), q.dtype)
 
         def halve(step: Array, share: Array) -> Array:
-            angles = jnp.arccos(2 * share - 1)[:, None] * jnp.arange(NODES + 1, dtype=q.dtype)
-            short = (series * jnp.cos(angles)).sum(1) < wanted
+            short = series_at(series, share) < wanted
             return share + jnp.ldexp(jnp.where(short, 1, -1).astype(q.dtype), -2 - step)
 
         share = lax.fori_loop(0, jnp.finfo(q.dtype).nmant, halve, jnp.full_like(q, 0.5))
@@ -93,13 +92,6 @@ class Panels(NamedTuple):
 
 def _rule(like: Array) -> Rule:
     return Rule(*(jnp.asarray(part, like.dtype) for part in lobatto()))
-
-
-@functools.cache
-def _antiderivative() -> Float[np.ndarray, "nodes terms"]:
-    """From the values at the nodes to the Chebyshev series of their integral from 0."""
-    series = np.linalg.inv(chebyshev.chebvander(2 * lobatto().nodes - 1, NODES - 1))
-    return chebyshev.chebint(series, lbnd=-1, scl=0.5).T
 
 
 def _reach(dtype: Any) -> float:
@@ -156,7 +148,8 @@ def _panel(
     z = jnp.sinh(u)
     log_slope = jnp.log1p(z * z) / 2
     points = _over(grid, integrand, z, floor - log_slope)
-    g, on_rim = points.log + log_slope, jnp.abs(u) > 0.9 * _reach(u.dtype)
+    rim = 0.9 * _reach(u.dtype) if grid.splits else grid.edges[-1] - 0.1
+    g, on_rim = points.log + log_slope, jnp.abs(u) > rim
     doubts = points.doubts._replace(rim=jnp.maximum(points.doubts.rim, on_rim))
     mass = _added(points._replace(log=g + jnp.log(length * rule.weights), doubts=doubts))
 
@@ -177,6 +170,10 @@ def integrate(
 ) -> Panels:
     """The panels of `integrand(z, floor)`. A log mass far below `floor` is not resolved."""
     dtype, reach = floor.dtype, _reach(floor.dtype)
+    if not grid.splits:
+        edges = np.unique([*grid.edges, *np.negative(grid.edges)])
+        spans = jnp.asarray([edges[:-1], np.diff(edges)], dtype)
+        return _over(grid, functools.partial(_panel, integrand, grid, floor), *spans)
     edges = np.array([*(edge for edge in grid.edges if edge < reach), reach])
     first = jnp.asarray(np.stack([-edges[1:], edges[:-1], *[np.diff(edges)] * 2], 1), dtype)
     eps = float(jnp.finfo(dtype).eps)

@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.core.measure import listed
 from expfam_jax.inference.bayes._charts import Chart, has_named_charts, named_chart, natural_chart
-from expfam_jax.inference.bayes._lines import Lines, allowed_error, is_sound
+from expfam_jax.inference.bayes._lines import Lines, allowed_error, diverges
 from expfam_jax.inference.bayes._panels import Mass
 from expfam_jax.inference.bayes._target import Point, Target
 from expfam_jax.numerics.draws import open_uniform
@@ -25,6 +25,7 @@ _LATTICE = 10946, 6765  # Fibonacci numbers, whose ratio spreads points evenly o
 
 class Quadrature(NamedTuple):
     target: Target
+    fixed: bool = False  # the panels are not split, and where that shows the answer is NaN
 
     @property
     def _lines(self) -> Lines:
@@ -32,12 +33,19 @@ class Quadrature(NamedTuple):
         loops = definition.summed and not (
             definition.support and listed(definition.support) is not None
         )
-        return Lines(target.layout.size, target.mass.dtype, not target.is_concave, loops)
+        return Lines(
+            target.layout.size, target.mass.dtype, not target.is_concave, loops, self.fixed
+        )
 
     def total(self) -> Mass:
         chart = natural_chart(self.target)
         mass = self._lines.marginal(chart.log_density).total()
         return mass._replace(log=mass.log + chart.log_volume)
+
+    def log_total(self) -> tuple[Float[Array, ""], Bool[Array, ""]]:
+        """NaN unless it is sound; and whether it diverges."""
+        sound = self._lines.is_sound(mass := self.total())
+        return jnp.where(sound, mass.log, jnp.nan), diverges(mass)
 
     def _by_entry(self, ask: Callable[[Chart], tuple[Array, Array]], log_total: Array) -> Params:
         """`ask(chart)` gives an answer for each of its values, and the log of the mass it saw."""
@@ -72,7 +80,7 @@ class Quadrature(NamedTuple):
             path = jax.vmap(chart.values)(jnp.linspace(z[2], z[3], 33))
             monotone = (path[1:] >= path[:-1]).all(0) | (path[1:] <= path[:-1]).all(0)
             found = jnp.sort(jax.vmap(chart.values, out_axes=1)(z[:2]))
-            return nan_unless(monotone & is_sound(mass), found), mass.log
+            return nan_unless(monotone & self._lines.is_sound(mass), found), mass.log
 
         return self._by_entry(ask, log_total)
 
@@ -98,7 +106,8 @@ class Quadrature(NamedTuple):
             logs -= jnp.nan_to_num(jax.vmap(emphasis)(z), nan=jnp.inf)
             shares = jax.nn.softmax(logs)[:, None]
             shift = jnp.where(shares > 0, shares * (jax.vmap(chart.values)(z) - centre), 0).sum(0)
-            return nan_unless(is_sound(panels.total()), centre + shift), jax.nn.logsumexp(logs)
+            sound = self._lines.is_sound(panels.total())
+            return nan_unless(sound, centre + shift), jax.nn.logsumexp(logs)
 
         return self._by_entry(ask, log_total)
 

@@ -18,7 +18,7 @@ from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.prior import Prior
 from expfam_jax.core.results import Result, tail_of
-from expfam_jax.core.status import Status
+from expfam_jax.core.status import Status, has_gaps
 from expfam_jax.inference.bayes import _failures, _solved
 from expfam_jax.inference.bayes._evidence import of_update, predictive
 from expfam_jax.inference.bayes._knowledge import Update, flat, in_mode
@@ -85,9 +85,7 @@ class Posterior(Result):
 
     def _gaps(self, found: PyTree) -> np.ndarray:
         """The fits that have a NaN which their status does not explain."""
-        batch, leaves = self.status.shape, map(np.asarray, jax.tree.leaves(found))
-        gaps = [np.isnan(leaf).any(tuple(range(len(batch), leaf.ndim))) for leaf in leaves]
-        return np.any(gaps, axis=0) & (np.asarray(self.status) == Status.CONVERGED)
+        return has_gaps(found, self.status.ndim) & (np.asarray(self.status) == Status.CONVERGED)
 
     def _told(self, found: PyTree, reason: str = _failures.UNRESOLVED) -> PyTree:
         if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(found)):

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import random
 from jaxtyping import Array, Float, Int, PyTree
 
@@ -19,10 +20,10 @@ from expfam_jax.core.gradients import gate, nan_unless
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
 from expfam_jax.core.problem import publish
-from expfam_jax.core.status import Status
+from expfam_jax.core.runs import merge, take
+from expfam_jax.core.status import Status, has_gaps
 from expfam_jax.inference.bayes._exact import exact_law
 from expfam_jax.inference.bayes._laplace import Laplace
-from expfam_jax.inference.bayes._lines import diverges, is_sound
 from expfam_jax.inference.bayes._quadrature import Quadrature
 from expfam_jax.inference.bayes._search import find_peaks
 from expfam_jax.inference.bayes._target import Knowledge, LogPrior, Target
@@ -32,6 +33,8 @@ from expfam_jax.mle.summary import Summary
 from expfam_jax.mle.uncertainty import Fitted
 
 Method = Literal["exact", "quadrature", "laplace"]
+
+_Way = Method | Literal["fixed"]  # quadrature that splits no panel
 
 _QUADRATURE_COST = 2**16  # so that each fit is a block, and waits for no other's panels
 
@@ -43,20 +46,22 @@ class Solved(NamedTuple):
     target: Target  # its peak is NaN where the method has nothing to go on
 
 
-def _each(function: Callable[..., PyTree], method: Method, static: Any, *fits: PyTree) -> PyTree:
+def _each(function: Callable[..., PyTree], method: _Way, static: Any, *fits: PyTree) -> PyTree:
     one = functools.partial(function, method, *static)
-    if method == "quadrature" and len(jax.tree.leaves(fits)[0]) == 1:  # quicker to trace and run
+    if len(jax.tree.leaves(fits)[0]) == 1:  # quicker to trace and run
         return jax.tree.map(lambda a: a[None], one(*jax.tree.map(lambda a: a[0], fits)))
     return jax.vmap(one)(*fits)
 
 
-def _cost(method: Method, targets: Target) -> int:
+def _cost(method: _Way, targets: Target) -> int:
     definition, layout = targets.family.definition, Layout.of(targets.peak, 1)
     if method == "exact":
         return 8 * layout.size
     layout.require_dense()
-    dense = 8 * layout.size**2 + inversion.expansion_work(definition, layout)
-    return _QUADRATURE_COST if method == "quadrature" else dense
+    if method == "laplace":
+        return 8 * layout.size**2 + inversion.expansion_work(definition, layout)
+    is_light = method == "fixed" and layout.size == 1 and not definition.summed
+    return _QUADRATURE_COST // (64 if is_light else 1)
 
 
 def each(
@@ -69,8 +74,19 @@ def each(
     times: int = 1,
 ) -> PyTree:
     """`function(method, *static, target, *others)` for each fit, which holds `times` the usual."""
-    cost = _cost(method, targets) * times
-    return map_fits(mode, _each, (targets, *others), cost=cost, static=(function, method, static))
+
+    def run(way: _Way, *fits: PyTree) -> PyTree:
+        cost = _cost(way, targets) * times
+        return map_fits(mode, _each, fits, cost=cost, static=(function, way, static))
+
+    if method != "quadrature" or not targets.is_concave or mode.traced or mode.split:
+        return run(method, targets, *others)
+    # A concave log-density has nothing to hide beyond the panels about its mode.
+    found = run("fixed", targets, *others)
+    [again] = np.nonzero(has_gaps(found, 1) & ~has_gaps(targets.peak, 1))
+    if not len(again):
+        return found
+    return merge(mode, found, again, run(method, *take((targets, *others), again)))
 
 
 def _posed(
@@ -131,10 +147,10 @@ def exact_mode(target: Target) -> Params:
     return inversion.closed_fit(target.definition, target.statistic)[0]
 
 
-def _law(method: Method, target: Target) -> Any:
+def _law(method: _Way, target: Target) -> Any:
     if method == "exact":
         return exact_law(target.family, exact_mode(target), target.mass)
-    return Quadrature(target) if method == "quadrature" else Laplace(target)
+    return Laplace(target) if method == "laplace" else Quadrature(target, method == "fixed")
 
 
 def _published(target: Target, params: Params, axis: int | None = None) -> Params:
@@ -144,23 +160,22 @@ def _published(target: Target, params: Params, axis: int | None = None) -> Param
     return nan_unless(target.is_known, params)
 
 
-def integral(method: Method, target: Target) -> tuple[Float[Array, ""], Array]:
+def integral(method: _Way, target: Target) -> tuple[Float[Array, ""], Array]:
     """The log of the target's integral, NaN unless it is sound; and whether it diverges."""
     if method == "laplace":
         return Laplace(target).log_total(), jnp.asarray(False)
-    mass = Quadrature(target).total()
-    return jnp.where(is_sound(mass), mass.log, jnp.nan), diverges(mass)
+    return _law(method, target).log_total()
 
 
-def ends(method: Method, target: Target, q: Float[Array, "2"], *log_total: Array) -> Params:
+def ends(method: _Way, target: Target, q: Float[Array, "2"], *log_total: Array) -> Params:
     return _published(target, _law(method, target).ends(q, *log_total), -1)
 
 
-def mean(method: Method, target: Target, *log_total: Array) -> Params:
+def mean(method: _Way, target: Target, *log_total: Array) -> Params:
     return _published(target, _law(method, target).mean(*log_total))
 
 
-def draws(method: Method, n: int, target: Target, key: Array, *log_total: Array) -> Params:
+def draws(method: _Way, n: int, target: Target, key: Array, *log_total: Array) -> Params:
     law, key = _law(method, target), random.wrap_key_data(key)
     if method == "exact":
         return _published(target, jax.vmap(law.draw)(random.split(key, n)), 0)
