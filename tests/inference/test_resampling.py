@@ -192,3 +192,74 @@ def test_weights_are_repeated_rows_and_other_data_are_refused():
             goodness_of_fit(result, other, n=39)
     with pytest.raises(ValueError, match="whole number"):
         goodness_of_fit(result, x, weights=weights + 0.5, n=39)
+
+
+def _anderson_from_tails(x, lower, upper, own=lambda x: 0 * x):
+    """Equal rows take even parts of their own probability."""
+    x, shares = np.sort(x), (np.arange(len(x)) + 0.5) / len(x)
+    ties = (x[:, None] == x).sum(1)
+    above = (stats.rankdata(x, "max") - 0.5 - np.arange(len(x))) / ties * own(x)
+    logs = shares @ np.log(lower(x) - above) + (1 - shares) @ np.log(upper(x) + above)
+    return -2 * logs - len(x)
+
+
+def test_tails_without_a_formula_come_from_one_integral(rng, precision, request):
+    needs_every_family(request, not precision.double)
+    x = np.asarray(precision(rng.vonmises(3, 4, 300)), float)
+    result = ef.fit(F.von_mises(), precision(x))
+    law = stats.vonmises(float(result.params["concentration"]), float(result.params["loc"]))
+    start = law.cdf(-np.pi)
+    expected = _anderson_from_tails(x, lambda x: law.cdf(x) - start, lambda x: law.sf(x) + start)
+    found = goodness_of_fit(result, precision(x), n=19)
+    assert found.statistic == pytest.approx(expected, 1e-8 if precision.double else 1e-2)
+
+
+def test_counts_without_a_formula_and_a_row_far_beyond_the_rest(rng, precision, request):
+    needs_every_family(request)
+    x = np.r_[1 + rng.poisson(2, 200), 45.0]
+    result = ef.fit(ef.truncated(F.poisson(), low=1), precision(x))
+    law = stats.poisson(float(result.params["rate"]))
+    parts = (lambda x: law.cdf(x) - law.pmf(0), law.sf, law.pmf)
+    expected = _anderson_from_tails(x, *(lambda x, f=f: f(x) / law.sf(0) for f in parts))
+    found = goodness_of_fit(result, precision(x), n=19)
+    assert found.statistic == pytest.approx(expected, 1e-8 if precision.double else 1e-3)
+
+
+def test_the_zeros_of_a_tweedie_share_their_probability(rng, request):
+    needs_every_family(request)
+    x = rng.gamma(rng.poisson(1.5, 80), 0.4)
+    result = ef.fit(F.tweedie(1.5), x)
+    root, terms = np.sqrt(result.params["mean"]), np.arange(1, 60)[:, None]
+    count = stats.poisson(2 * root)
+
+    def upper(x):
+        return (count.pmf(terms) * stats.gamma(terms, scale=root / 2).sf(x)).sum(0)
+
+    expected = _anderson_from_tails(
+        x, lambda x: 1 - upper(x), upper, lambda x: count.pmf(x > 0) * (x == 0)
+    )
+    assert goodness_of_fit(result, x, n=19).statistic == pytest.approx(expected, 1e-8)
+
+
+def test_samples_that_are_too_many_or_too_long_are_refused_at_once():
+    x = np.array([1.0, 3.0])
+    for weight, message in [(1e12, "limited to 67,108,864"), (1e7, "past the limit")]:
+        with pytest.raises(ValueError, match=message):
+            goodness_of_fit(ef.fit(F.gamma(), x, weights=weight), x, weights=weight, n=9999)
+    with pytest.raises(ValueError, match="past the limit"):
+        bootstrap(ef.fit(F.gamma(), x, weights=1e12))
+
+
+def test_turns_that_cut_through_a_fits_resamples_keep_its_statistic(rng, monkeypatch):
+    x, labels = rng.poisson(3, 90), np.arange(90) ** 2 % 7
+    result = ef.fit(F.poisson(), x, groups=labels)
+    whole = goodness_of_fit(result, x, groups=labels, n=39)
+    monkeypatch.setattr("expfam_jax.inference.resampling.by_rows._AT_ONCE", 500)
+    cut = goodness_of_fit(result, x, groups=labels, n=39)
+    np.testing.assert_allclose(cut.statistic, whole.statistic, 1e-12)
+
+
+def test_a_batch_with_no_estimate_has_no_refits():
+    with pytest.warns(ef.FitWarning):
+        result = ef.fit(F.gamma(), np.ones((2, 3)))
+    assert np.isnan(bootstrap(result, 39).confint()["shape"]).all()

@@ -29,10 +29,9 @@ from expfam_jax.inference._comparable import (
     within_half_a_turn,
 )
 from expfam_jax.inference.resampling import by_statistic, by_table, intervals
-from expfam_jax.inference.resampling.by_rows import Samples
-from expfam_jax.inference.resampling.refits import Key, Refits, checked_count, flat_fits, last
+from expfam_jax.inference.resampling.by_rows import map_samples
+from expfam_jax.inference.resampling.refits import Job, Refits, begin, flat_fits, last, on_the_host
 from expfam_jax.mle.result import Estimate, FitResult
-from expfam_jax.numerics.draws import key_data
 from expfam_jax.regression.arguments import one_of
 from expfam_jax.regression.result import GLMResult
 
@@ -206,13 +205,17 @@ def _blank(tree: PyTree, status: Int[np.ndarray, "*shape"]) -> PyTree:
     return jax.tree.map(one, tree) if failed.any() else tree
 
 
-def _refit_plain(mode: Mode, result: FitResult, count: int, key: Key) -> Refits:
+def _refit_plain(job: Job, result: FitResult) -> Refits:
     fits, chosen = flat_fits(result, _has_estimate(result.status))
+    if not len(chosen):  # only the shapes count, since the numbers will be NaN
+        ndim = result.status.ndim
+        return jax.tree.map(
+            lambda a: np.expand_dims(a, ndim).repeat(job.count, ndim), _kept(result)
+        )
     if result.is_profile:  # it has no sufficient statistic
-        samples = Samples(mode, fits[chosen])
-        found = last(samples.map(lambda _, x: _kept(samples.refit(x)), count, key), 1)
+        found = map_samples(job, fits, job.count, lambda samples: _kept(samples.refit()))
     else:
-        found = by_statistic.refit(mode, fits, chosen, count, key)
+        found = by_statistic.refit(job, fits)
 
     def in_place(part: np.ndarray) -> np.ndarray:
         whole = np.zeros((result.status.size, *part.shape[1:]), part.dtype)
@@ -232,10 +235,13 @@ def _unwound(result: AnyResult, resampled: Params) -> Params:
     return resampled
 
 
-def bootstrap(result: AnyResult, n: int = 999, seed: PRNGKeyArray | int = 0) -> Bootstrap:
+def bootstrap(
+    result: AnyResult, n: int = 999, seed: PRNGKeyArray | int = 0, *, progress: bool = True
+) -> Bootstrap:
     """Draw n samples from each fit, of the size that it was fitted to, and refit them all.
 
-    A regression keeps its design, and a latent model its sequences and gaps.
+    A regression keeps its design, and a latent model its sequences and gaps. A long call shows a
+    bar on a terminal or in a notebook, unless `progress` is False.
 
     >>> import expfam_jax as ef
     >>> resampled = bootstrap(ef.fit(ef.families.poisson(), [3, 5, 4, 4]), 9999)
@@ -243,19 +249,20 @@ def bootstrap(result: AnyResult, n: int = 999, seed: PRNGKeyArray | int = 0) -> 
     1.0
     """
     require_result(result, "result")
-    with enter(result) as mode:
-        count, key = checked_count(mode, n, "The bootstrap"), key_data(seed)
-        if (size := count * sum(map(np.size, jax.tree.leaves(_kept(result).params)))) > _MOST_KEPT:
+    with enter(result) as mode, begin(mode, "bootstrap", n, seed, progress) as job:
+        if (
+            size := job.count * sum(map(np.size, jax.tree.leaves(_kept(result).params)))
+        ) > _MOST_KEPT:
             raise ValueError(
                 f"The bootstrap keeps at most {_MOST_KEPT:,} estimates, and this has {size:,}. "
                 "Lower n, or take a part of the batch at a time."
             )
         if isinstance(result, FitResult):
-            found = _refit_plain(mode, result, count, key)
+            found = _refit_plain(on_the_host(job), result)
         elif isinstance(result, GLMResult):
-            found = last(by_table.refit_regression(mode, result, count, key), result.status.ndim)
+            found = last(by_table.refit_regression(job, result), result.status.ndim)
         else:
-            found = last(by_table.refit_latent(mode, result, count, key), result.status.ndim)
+            found = last(by_table.refit_latent(job, result), result.status.ndim)
         live = _has_estimate(result.status)[..., None]
         status = np.where(live, found.status, np.int32(Status.BAD_DATA))
         if (failed := live & ~is_settled(status)).any():

@@ -1,23 +1,23 @@
 """Resamples of a plain fit, of which only the mean of T is ever held."""
 
 import functools
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
-from jaxtyping import Array, Float, Int, PyTree
+from jaxtyping import Array, Float, PyTree
 
-from expfam_jax.core import calculus, inversion, measure
+from expfam_jax.core import calculus, inversion
 from expfam_jax.core.batching import map_fits
 from expfam_jax.core.broadcasting import layout_of, reshape_batch
 from expfam_jax.core.definition import Definition, each_fit
 from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import select
-from expfam_jax.core.mode import Mode
 from expfam_jax.core.problem import Problem
-from expfam_jax.inference.resampling.refits import Key, Refits
+from expfam_jax.inference.resampling.refits import Job, Key, Refits, pick, require_few_draws
 from expfam_jax.mle.priors import pose_in_frame
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.uncertainty import Fitted
@@ -25,13 +25,15 @@ from expfam_jax.numerics.linalg import add_along
 from expfam_jax.numerics.loops import anywhere
 
 _LANES = 40  # resamples drawn side by side: it divides the usual counts, and fills the vector units
+_AT_ONCE = 2**26  # numbers that are drawn in one turn, unless that leaves it too few to share out
+_FEWEST = 32  # sets of lanes in a turn
 
 _Drawn = tuple[PyTree, tuple[Array, Array]]  # the mean of T in the frame, and the range of the rows
 
 
 def _rows_in_a_step(definition: Definition) -> int:
     """Without a sampler, each step first lays out the density."""
-    return 16 if definition.sampler else 128
+    return 16 if definition.sampler else 32
 
 
 def _by_rows(definition: Definition, fit: Fitted, key: Key, n: Float[Array, ""]) -> _Drawn:
@@ -55,9 +57,8 @@ def _by_rows(definition: Definition, fit: Fitted, key: Key, n: Float[Array, ""])
 
     far = jnp.full((_LANES, *fit.frame.shift.shape), jnp.inf, n.dtype)
     zeros = jax.tree.map(jnp.zeros_like, jax.vmap(definition.T)(far))
-    _, totals, _, low, high = lax.while_loop(
-        lambda state: anywhere(state[0] * rows < n), add, (0 * n, zeros, zeros, far, -far)
-    )
+    first = jnp.int32(0), zeros, zeros, far, -far
+    _, totals, _, low, high = lax.while_loop(lambda s: anywhere(s[0] * rows < n), add, first)
     constant = (low == high).reshape(_LANES, -1).all(1)
     means = jax.tree.map(lambda total: total / n, totals)
     ends = tuple(fit.frame.shift + fit.frame.scale * end for end in (low, high))
@@ -81,42 +82,39 @@ def _pose(given: Definition, fit: Fitted, key: Key) -> tuple[Any, ...]:
     )
 
 
-def _resample(
-    family: Family, fit: Fitted, streams: Int[Array, "units 2"], key: Key, settings: Any
-) -> Refits:
-    keys = jax.vmap(lambda pair: random.fold_in(random.fold_in(key, pair[0]), pair[1]))(streams)
+def _resample(family: Family, fit: Fitted, keys: Key, settings: Any) -> Refits:
     lanes = reshape_batch(each_fit(_pose, family, fit, keys), 2, (len(keys) * _LANES,))
     family = jax.tree.map(lambda leaf: leaf.repeat(_LANES), family)
     s = inversion.solve(Problem(family, *lanes), *settings)
     return reshape_batch(Refits(s.status, s.params, s.eta), 1, (len(keys), _LANES))
 
 
-def _pick(source: PyTree, streams: Int[np.ndarray, "units 2"]) -> tuple[PyTree, ...]:
-    return *jax.tree.map(lambda a: a[streams[:, 0]], source), streams
-
-
-def refit(
-    mode: Mode, fits: FitResult, chosen: Int[np.ndarray, " chosen"], count: int, key: Key
-) -> Refits:
-    """Of the chosen fits of a flat batch. They take least time in the order of their sizes."""
+def refit(job: Job, fits: FitResult) -> Refits:
+    """Of a flat batch, which takes least time in the order of its sizes."""
     definition, event = fits.family.definition, fits._fit.frame.shift.shape[1:]
     if definition.exposure and not definition.mean_sampler:
         raise TypeError("A family with an exposure= needs a mean_sampler= to be resampled.")
-    layout, turns = layout_of(fits.family, event), -(-count // _LANES)
-    cost = _LANES * inversion.cost(definition, layout)
+    layout, sets = layout_of(fits.family, event), -(-job.count // _LANES)
+    cost, fit = _LANES * inversion.cost(definition, layout), np.arange(len(fits.n)).repeat(sets)
+    edges = np.array([0, len(fit)])
     if not definition.mean_sampler:
-        cost += _LANES * _rows_in_a_step(definition) * max(layout.size, 4)
-        cost += 0 if definition.sampler else 16 * measure.WORK
-    streams = np.stack([chosen.repeat(turns), np.tile(np.arange(turns), len(chosen))], 1)
-    needed = fits._fit._replace(params={}, eta=None, drift=None, free=None)
-    found = map_fits(
-        mode,
-        _resample,
-        (streams.astype(np.int32),),
-        cost=cost,
-        shared=(key, inversion.settings(mode.dtype, None, inversion.DEFAULT_MAX_ITER)),
-        gather=_pick,
-        source=(fits.family, needed),
-    )
-    found = reshape_batch(found, 2, (len(chosen), turns * _LANES))
-    return jax.tree.map(lambda a: np.asarray(a)[:, :count], found)
+        cost += _LANES * _rows_in_a_step(definition) * max(layout.size, 16)
+        drawn = _LANES * math.prod(event) * fits.n[fit].cumsum(dtype=float)
+        require_few_draws(drawn.max(initial=0))
+        cuts = np.flatnonzero(np.diff(drawn[::_FEWEST] // _AT_ONCE)) + 1
+        edges = np.r_[0, _FEWEST * cuts, len(fit)]
+
+    def run(begin: int, end: int) -> Refits:
+        return map_fits(
+            job.mode,
+            _resample,
+            (fit[begin:end], job.keys(end - begin)),
+            cost=cost,
+            shared=(inversion.settings(job.mode.dtype, None, inversion.DEFAULT_MAX_ITER),),
+            gather=pick,
+            source=(fits.family, fits._fit._replace(params={}, eta=None, drift=None, free=None)),
+            one_shape=True,
+        )
+
+    found = reshape_batch(job.in_turns(edges, run), 2, (len(fits.n), sets * _LANES))
+    return jax.tree.map(lambda a: a[:, : job.count], found)

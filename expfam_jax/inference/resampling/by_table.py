@@ -11,8 +11,7 @@ from expfam_jax.core.arrangement import flatten
 from expfam_jax.core.blocks import each
 from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.gradients import select
-from expfam_jax.core.mode import Mode
-from expfam_jax.inference.resampling.refits import Key, Refits, in_turns, one_row_each, with_lanes
+from expfam_jax.inference.resampling.refits import Job, Key, Refits, one_row_each, with_lanes
 from expfam_jax.latent import evaluation, solving
 from expfam_jax.latent.kernels import Plan
 from expfam_jax.latent.records import At, Model, Rows
@@ -43,10 +42,10 @@ def _require_a_distribution(result: GLMResult) -> None:
         )
 
 
-def refit_regression(mode: Mode, result: GLMResult, count: int, key: Key) -> Refits:
+def refit_regression(job: Job, result: GLMResult) -> Refits:
     result._require_rows("The bootstrap")
     _require_a_distribution(result)
-    batch, kept = result.status.shape, result._problem
+    mode, batch, kept = job.mode, result.status.shape, result._problem
     about = kept.about
     arrangement, data, weights = one_row_each(about.arrangement, kept.data, kept.data.weights)
     data, given, solution = with_lanes(
@@ -54,8 +53,8 @@ def refit_regression(mode: Mode, result: GLMResult, count: int, key: Key) -> Ref
     )
     about = about._replace(arrangement=arrangement)
 
-    def run(turn: int, lanes: int, keys: np.ndarray) -> Refits:
-        wide = (lanes, *batch)
+    def run(lanes: int) -> Refits:
+        wide, keys = (lanes, *batch), job.keys(lanes * math.prod(batch))
         table, flat = Problem(data, given, about).table(mode, wide)
         kernel = stages.kernel(measures.draw, (about.plan,), table, flat, False)
         y = table.map(kernel, (flat, flatten(mode, solution, wide), keys))[1]
@@ -65,7 +64,7 @@ def refit_regression(mode: Mode, result: GLMResult, count: int, key: Key) -> Ref
     # Designs that differ by fit are copied for each lane.
     size = max(data.x.size * (data.x[0, ..., 0, 0].size > 1), arrangement.length)
     size = max(size, math.prod(arrangement.lanes(batch)) * arrangement.length)
-    return in_turns(count, size, key, lambda lanes: lanes * math.prod(batch), run)
+    return job.in_lanes(size, run)
 
 
 def of_latent(result: EMResult) -> Refits:
@@ -80,9 +79,9 @@ def _draw(rows: Rows, present: Any, per_fit: Any) -> tuple[Array, Array]:
     return per_fit[2][:, 0], each(one, rows, *per_fit)
 
 
-def refit_latent(mode: Mode, result: EMResult, count: int, key: Key) -> Refits:
+def refit_latent(job: Job, result: EMResult) -> Refits:
     """Each refit starts from the fit itself, which keeps the members in their order."""
-    batch, kept, model = result.status.shape, result._rows, result.model
+    mode, batch, kept, model = job.mode, result.status.shape, result._rows, result.model
     if not model.draws_observed:
         raise TypeError(f"{model!r} does not say how its rows came to be incomplete.")
     if model.has_sequences and kept.weight is not None and (np.asarray(kept.weight) > 1).any():
@@ -100,8 +99,8 @@ def refit_latent(mode: Mode, result: EMResult, count: int, key: Key) -> Refits:
         )
     )
 
-    def run(turn: int, lanes: int, keys: np.ndarray) -> Refits:
-        wide = (lanes, *batch)
+    def run(lanes: int) -> Refits:
+        wide, keys = (lanes, *batch), job.keys(lanes * math.prod(batch))
         table = arrangement.table(mode, rows, wide, math.prod(model.event))
         kernel = evaluation.kernel(_draw, (), model)
         x = table.map(kernel, (*flatten(mode, (model, at), wide), keys))[1]
@@ -111,4 +110,4 @@ def refit_latent(mode: Mode, result: EMResult, count: int, key: Key) -> Refits:
         return of_latent(solving.solve(mode, problem, solving.Options()))
 
     size = math.prod((*arrangement.lanes(batch), arrangement.length, *model.event))
-    return in_turns(count, size, key, lambda lanes: lanes * math.prod(batch), run)
+    return job.in_lanes(size, run)

@@ -1,5 +1,6 @@
 """`goodness_of_fit`: how far a sample is from its fit, beside samples drawn from that fit."""
 
+import functools
 import math
 from typing import Any, get_args
 
@@ -7,28 +8,28 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from expfam_jax.core import measure
-from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.mode import enter
 from expfam_jax.core.status import Status, has_supremum, warn
 from expfam_jax.core.support import Circle
 from expfam_jax.inference._comparable import within_half_a_turn
 from expfam_jax.inference._outcome import HypothesisTest
 from expfam_jax.inference.resampling import distances
-from expfam_jax.inference.resampling.by_rows import Samples
+from expfam_jax.inference.resampling.by_rows import Samples, map_samples, ranks, sizes_of
 from expfam_jax.inference.resampling.distances import Statistic
-from expfam_jax.inference.resampling.refits import checked_count, flat_fits, whole_counts
+from expfam_jax.inference.resampling.refits import begin, flat_fits, on_the_host, whole_counts
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, Sample, read_sample
-from expfam_jax.numerics.draws import key_data
 from expfam_jax.regression.arguments import one_of
 
+_MOST_KEPT = 2**28  # statistics
 _MOST_LOST = 0.1  # of the resamples, past which those that are left are no guide
 _OTHER_DATA = "x must be the data that the result was fitted to, with the same weights and groups"
 
 
 def _observed(
-    sample: Sample, chosen: Int[np.ndarray, " chosen"], samples: Samples
+    sample: Sample, chosen: Int[np.ndarray, " chosen"], wanted: Int[np.ndarray, " chosen"]
 ) -> Float[np.ndarray, "rows *event"]:
-    """The rows of the chosen fits, each as often as its weight says, laid out like `samples`."""
+    """The rows of the chosen fits in that order, each as often as its weight says."""
     lanes, (sizes, order) = math.prod(sample.lanes), sample.runs
     length = sample.x.shape[len(sample.lanes)]
     x = np.asarray(sample.x).reshape(lanes, length, *sample.event)
@@ -38,20 +39,26 @@ def _observed(
     owner = np.arange(lanes * len(sizes)).repeat(np.tile(sizes, lanes))
     counts = whole_counts(np.where(np.isin(owner, chosen), weights.ravel(), 0))
     totals = np.bincount(owner, counts, lanes * len(sizes)).astype(int)
-    if (wrong := totals[chosen] != samples.sizes).any():
-        found, wanted = totals[chosen][wrong][0], samples.sizes[wrong][0]
-        raise ValueError(f"{_OTHER_DATA}, but it has {found:,} rows for a fit to {wanted:,}.")
-    first = (totals.cumsum() - totals)[chosen][samples.owner, None]
-    place = np.where(samples.present, (first + samples.rank).ravel(), 0)
-    x = x.reshape(-1, *sample.event).repeat(counts, 0)[place]
-    return within_half_a_turn(x) if isinstance(samples.fits.family.support, Circle) else x
+    if (wrong := totals[chosen] != wanted).any():
+        found, fitted = totals[chosen][wrong][0], wanted[wrong][0]
+        raise ValueError(f"{_OTHER_DATA}, but it has {found:,} rows for a fit to {fitted:,}.")
+    place = (totals.cumsum() - totals)[chosen].repeat(wanted) + ranks(wanted)
+    return x.reshape(-1, *sample.event).repeat(counts, 0)[place]
 
 
-def _require_same_fit(mode: Mode, fits: FitResult, refits: FitResult) -> None:
-    before, again = fits.log_likelihood, np.asarray(refits.log_likelihood)[0]
-    allowed = np.finfo(mode.dtype).eps ** 0.4 * (np.abs(before) + fits.n)
-    if (np.abs(before - again) > allowed).any() or (refits.status[0] == Status.BAD_DATA).any():
+def _measure(
+    statistic: Statistic, observed: np.ndarray, ends: Int[np.ndarray, " fits"], samples: Samples
+) -> Float[np.ndarray, " samples"]:
+    """The first sample of each fit is replaced by its `observed` rows, which end at `ends`."""
+    fit, sizes = samples.fit[own := samples.number == 0], samples.sizes
+    if len(fit):
+        samples.x[own.repeat(sizes)] = observed[ends[fit[0]] - sizes[own][0] : ends[fit[-1]]]
+    refits, before = samples.refit(), samples.fits.log_likelihood[fit]
+    allowed = np.finfo(before.dtype).eps ** 0.4 * (np.abs(before) + sizes[own])
+    is_other = np.abs(before - refits.log_likelihood[own]) > allowed
+    if (is_other | (refits.status[own] == Status.BAD_DATA)).any():
         raise ValueError(f"{_OTHER_DATA}, but its likelihood is another.")
+    return distances.of(statistic, samples, refits)
 
 
 def _pvalues(
@@ -85,6 +92,7 @@ def goodness_of_fit(
     groups: Any = None,
     nan_policy: NanPolicy = "raise",
     data: Any = None,
+    progress: bool = True,
 ) -> HypothesisTest:
     """Test whether each sample could have come from the family. A small p-value says not.
 
@@ -97,6 +105,7 @@ def goodness_of_fit(
         statistic: for numbers, Anderson-Darling ("ad", the default), Cramér-von Mises ("cvm") or
             Kolmogorov-Smirnov ("ks"). For any family, and by default for vectors, "spread": the
             variance of the log-density, which tells of tails that are too heavy or too light.
+        progress: whether a long call shows a bar, on a terminal or in a notebook.
     """
     if not isinstance(result, FitResult):
         raise TypeError(f"result must come from ef.fit, and is a {type(result).__name__}.")
@@ -108,32 +117,28 @@ def goodness_of_fit(
         raise ValueError(f"{statistic!r} needs a family of numbers with a support. Use 'spread'.")
     if groups is None and data is not None and labels.groups is not None:
         groups = list(labels.groups.names)
-    with enter(result) as mode:
-        count = checked_count(mode, n, "goodness_of_fit")
+    with enter(result) as mode, begin(mode, "goodness_of_fit", n, seed, progress) as job:
         sample = read_sample(mode, family, x, weights, groups, nan_policy, data)
         if sample.batch != result.status.shape or sample.labels.groups != labels.groups:
             raise ValueError(
                 f"{_OTHER_DATA}, but its batch is {sample.batch} and the result's is "
                 f"{result.status.shape}, or their labels differ."
             )
-        fits, chosen = flat_fits(result, has_supremum(result))
+        if (size := (job.count + 1) * result.status.size) > _MOST_KEPT:
+            raise ValueError(
+                f"The test is limited to {_MOST_KEPT:,} resamples in all, and this has {size:,}. "
+                "Lower n, or take a part of the batch at a time."
+            )
+        fits, chosen = flat_fits(result, has_supremum(result) & (result.n > 0))
         numbers = np.full((2, result.status.size), np.nan, mode.dtype)
         if len(chosen):
-            samples = Samples(mode, fits[chosen])
-            observed = _observed(sample, chosen, samples)
-
-            def measured(turn: int, x: np.ndarray) -> np.ndarray:
-                if turn == 0:
-                    x[0] = observed
-                refits = samples.refit(x)
-                if turn == 0:
-                    _require_same_fit(mode, samples.fits, refits)
-                return distances.of(statistic, samples, refits, x)
-
-            found = samples.map(measured, count + 1, key_data(seed))
+            sizes = sizes_of(fits, job.count + 1)
+            observed = _observed(sample, chosen, sizes)
+            if isinstance(family.support, Circle):
+                observed = within_half_a_turn(observed)
+            measured = functools.partial(_measure, statistic, observed, sizes.cumsum())
+            found = map_samples(on_the_host(job), fits, job.count + 1, measured).T
             numbers[:, chosen] = found[0], _pvalues(found, both_sides=statistic == "spread")
         value, pvalue = mode.xp.asarray(numbers.reshape(2, *result.status.shape))
-        title = (
-            f"Goodness of fit of {result._title}: {distances.NAMES[statistic]}, {count} resamples"
-        )
+        title = f"Goodness of fit of {result._title}: {distances.NAMES[statistic]}, {n} resamples"
         return mode.output(HypothesisTest(value, None, pvalue, title, labels))

@@ -1,13 +1,15 @@
 """What the ways of resampling have in common."""
 
+import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Int, PyTree, UInt32
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree, UInt32
 
 from expfam_jax.core.arrangement import Arrangement
 from expfam_jax.core.batching import next_power
@@ -15,11 +17,14 @@ from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.centring import Params
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode
+from expfam_jax.core.progress import Progress
 from expfam_jax.core.tiles import Runs
 from expfam_jax.mle.result import FitResult
+from expfam_jax.numerics.draws import key_data
 
 _AT_ONCE = 2**22  # numbers in the samples that are held together
 _MOST_ROWS = 2**28  # that frequency weights may stand for
+_MOST_DRAWN = 2**36  # numbers in one call, which take a core about an hour
 
 Key = UInt32[Array, " words"]
 
@@ -32,32 +37,58 @@ class Refits(NamedTuple):
     point: PyTree  # what a user's function takes: η, the coefficients or the named parameters
 
 
-def checked_count(mode: Mode, n: int, purpose: str) -> int:
+class Job(NamedTuple):
+    """One call's resampling. The host drives it, a turn at a time, and so hears Ctrl-C."""
+
+    mode: Mode
+    count: int  # type: ignore[assignment]
+    rng: np.random.Generator
+    words: int  # in a key
+    progress: Progress
+
+    def keys(self, count: int) -> UInt32[np.ndarray, "count words"]:
+        """Made on the host, since JAX would compile for each count."""
+        return self.rng.integers(2**32, size=(count, self.words), dtype=np.uint32)
+
+    def in_turns(self, edges: Sequence[int] | np.ndarray, run: Callable[..., PyTree]) -> PyTree:
+        """`run(begin, end)` between each two edges. The results are joined on their first axis."""
+        parts = []
+        for begin, end in itertools.pairwise(edges):
+            parts.append(jax.tree.map(np.asarray, run(begin, end)))
+            self.progress.update(1, total=len(edges) - 1)
+        return jax.tree.map(lambda *a: np.concatenate(a), *parts) if parts[1:] else parts[0]
+
+    def in_lanes(self, size: int, run: Callable[[int], PyTree]) -> PyTree:
+        """`run(lanes)`, for as many resamples of `size` numbers at a time as can be held."""
+        require_few_draws(self.count * size)
+        lanes = min(next_power(2, _AT_ONCE / max(size, 1) / 1.5), next_power(2, self.count))
+        found = self.in_turns(range(0, self.count + lanes, lanes), lambda *_: run(lanes))
+        return jax.tree.map(lambda a: a[: self.count], found)
+
+
+@contextmanager
+def begin(
+    mode: Mode, title: str, n: int, seed: PRNGKeyArray | int, progress: bool
+) -> Iterator[Job]:
     if mode.traced:
-        raise TypeError(f"{purpose} cannot run inside jit, vmap or grad.")
+        raise TypeError(f"{title} cannot run inside jit, vmap or grad.")
     if operator.index(n) < 2:
         raise ValueError(f"n is the number of resamples, and must be at least 2, not {n}.")
-    return int(n)
+    key = np.asarray(key_data(seed))
+    with closing(Progress(progress, title, "parts")) as bar:
+        yield Job(mode, int(n), np.random.default_rng(key.tolist()), len(key), bar)
 
 
-@jax.jit(static_argnums=2)
-def _keys(key: Key, turn: int, count: int) -> UInt32[Array, "count words"]:
-    return jax.random.split(jax.random.fold_in(key, turn), count)
+def require_few_draws(numbers: float) -> None:
+    if numbers > _MOST_DRAWN:
+        raise ValueError(
+            f"The resamples would hold {numbers:.3g} numbers, past the limit of {_MOST_DRAWN:.3g}. "
+            "Lower n, or take a part of the batch at a time."
+        )
 
 
-def in_turns(
-    count: int, size: int, key: Key, streams: Callable[[int], int], run: Callable[..., PyTree]
-) -> PyTree:
-    """`run(turn, lanes, keys)` for `count` resamples of `size` numbers, a few lanes at a time.
-
-    It gets `streams(lanes)` keys. Its results lead with the lanes, and are joined along them.
-    """
-    lanes = min(next_power(2, _AT_ONCE / max(size, 1) / 1.5), next_power(2, count))
-    parts = [
-        jax.tree.map(np.asarray, run(turn, lanes, np.asarray(_keys(key, turn, streams(lanes)))))
-        for turn in range(-(-count // lanes))
-    ]
-    return jax.tree.map(lambda *a: np.concatenate(a)[:count], *parts)
+def pick(source: PyTree, fit: Int[np.ndarray, " pieces"], *others: Any) -> tuple[PyTree, ...]:
+    return *jax.tree.map(lambda a: a[fit], source), *others
 
 
 def whole_counts(weights: Float[np.ndarray, "... n"]) -> Int[np.ndarray, "... n"]:
@@ -101,9 +132,15 @@ def last(refits: Refits, batch_ndim: int) -> Refits:
     return jax.tree.map(lambda a: np.moveaxis(a, 0, batch_ndim), refits)
 
 
+def on_the_host(job: Job) -> Job:
+    """For a plain fit, whose result holds no rows that would be worth leaving on a device."""
+    return job._replace(mode=job.mode._replace(on_host=True, split=None))
+
+
 def flat_fits(result: FitResult, usable: Any) -> tuple[FitResult, Int[np.ndarray, " chosen"]]:
-    """The result on the host with one axis of fits, and the usable ones in order of size."""
+    """The usable fits in order of size, on the host and on one axis; and their places there."""
     parts = jax.tree.map(np.asarray, (result.family, result._fit))
     fits = FitResult(*reshape_batch(parts, result.status.ndim, (result.status.size,)), Labels())  # type: ignore[call-arg]
     chosen = np.flatnonzero(np.asarray(usable))
-    return fits, chosen[np.argsort(fits.n[chosen], kind="stable")]
+    chosen = chosen[np.argsort(fits.n[chosen], kind="stable")]
+    return jax.tree.map(lambda a: a[chosen], fits), chosen
