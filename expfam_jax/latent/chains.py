@@ -64,7 +64,8 @@ def is_parallel(k: int) -> bool:
 def lanes_for(rows: int, k: int) -> int:
     if (entries := backend.current().lane_entries) and k <= _MOST_STATES:
         return max(1, min(-(-rows // _FEWEST_STEPS), entries // k**2))
-    wanted = max(2 ** round(math.log2(rows) / 2), rows // 1000 * 8)
+    # A step has a far higher fixed cost than the joining of one more lane.
+    wanted = max(min(4 * 2 ** round(math.log2(rows) / 2), -(-rows // 8)), rows // 1000 * 8)
     return 1 if k > _MOST_STATES else min(wanted, _IN_CACHE // k)
 
 

@@ -93,7 +93,7 @@ def regroup(plan: Plan, rows: Rows, present: Any, per_fit: Any) -> tuple[Run, No
             return select(jnp.isfinite(point).all() & (old.status == Status.CONVERGED), new, idle)
 
         # Few members can be regrouped in few ways. Copies of the leader fill the other places.
-        count = min(plan.restarts - 1, model.k * (model.k - 1))
+        count = min(plan.restarts - 1, model.k**2)
         idle = old._replace(n_iter=0 * old.n_iter)
         rest = spread(jax.tree.map(lambda a: a[None], idle), plan.restarts - 1 - count)
         new = _each_start(one, model, rows, 1 + jnp.arange(count))

@@ -52,6 +52,18 @@ def can_move(model: Model) -> bool:
     return bool({"shift", "affine"} & set(kind if isinstance(kind, tuple) else [kind]))
 
 
+def gain_by_sharing(model: Model) -> bool:
+    """Whether one frame for all the members saves time. Their T is then built only once."""
+    return model.statistic.size > _ENTRYWISE
+
+
+def by_member(statistics: int, function: Callable[..., Any], *given: Any) -> Any:
+    """Side by side if T is short, and in turn if not."""
+    if statistics <= _ENTRYWISE:
+        return jax.vmap(function)(*given)
+    return lax.map(lambda own: function(*own), given)
+
+
 class Seen(NamedTuple):
     """Some rows as one frame sees them, with the rows last."""
 
@@ -160,15 +172,14 @@ class Members:
                 return jax.vmap(of_rows, (0, None))(etas, x) + rise[:, None], seen.totals
             return seen.log_densities(*given), seen.totals
 
-        def by_member(method: Any, *arguments: Array) -> Any:
-            def one(own: Any) -> Any:
-                found = method(Seen.of(self.definition, own[0], x), *(a[None] for a in own[1]))
+        def apart(method: Any, *arguments: Array) -> Any:
+            def one(frame: Frame, *own: Array) -> Any:
+                found = method(Seen.of(self.definition, frame, x), *(a[None] for a in own))
                 return jax.tree.map(lambda a: a[0], found)
 
-            own = self.frames, arguments
-            return jax.vmap(one)(own) if self.entrywise else lax.map(one, own)
+            return by_member(self.statistic.size, one, self.frames, *arguments)
 
-        return by_member(Seen.log_densities, *given), functools.partial(by_member, Seen.totals)
+        return apart(Seen.log_densities, *given), functools.partial(apart, Seen.totals)
 
     def by_chunks(self, x: Float[Array, "n *event"]) -> _ByMember:
         """The log-densities, without holding the T of many rows."""
@@ -188,7 +199,7 @@ def base(definition: Definition, x: Float[Array, "*event"]) -> Float[Array, ""]:
 def with_members(model: Model, at: At, function: Callable[[Members], Any]) -> Any:
     """`function` of the members, which share one T wherever their frames agree."""
     movable = can_move(model)
-    if not movable or model.statistic.size <= _ENTRYWISE:
+    if not (movable and gain_by_sharing(model)):
         return function(Members(model, at, apart=movable))
     return lax.cond(
         anywhere(at.frames.shift != at.frames.shift[0]),

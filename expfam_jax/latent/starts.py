@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from expfam_jax.core.centring import Frame, Params, frame_of
 from expfam_jax.core.definition import ravel
@@ -15,6 +15,7 @@ from expfam_jax.latent.records import At, Model, Rows, Setting, Start, Totals
 _Shares = Float[Array, "k n"]
 
 _LLOYD = 6  # steps of k-means
+_PIVOTS = 128  # rows, against which all are ranked
 MOST_ROWS = 4096
 
 
@@ -68,9 +69,17 @@ def from_totals(
     )
     top = maximise(model, setting, blank, off_the_edge(model, setting, totals))
     point, shifts = setting.flat(top.members, top.logs), frames.shift
-    if own:
+    if own and members.gain_by_sharing(model):
         point, shifts = from_params(model, setting, model.params(At(top.members, top.logs, frames)))
     return jnp.where(top.status == 0, point, jnp.nan), shifts
+
+
+def _evenly(weight: Float[Array, " n"], count: int) -> Int[Array, " count"]:
+    """Rows in proportion to their weights, by steps that no period in them matches."""
+    so_far = jnp.cumsum(weight)
+    wanted = jnp.asarray((np.arange(count) * 0.6180339887 + 0.5) % 1, weight.dtype) * so_far[-1]
+    method = "compare_all" if count <= _PIVOTS else "scan"
+    return jnp.searchsorted(so_far, wanted, side="right", method=method)
 
 
 def thinned(rows: Rows) -> Rows:
@@ -78,10 +87,7 @@ def thinned(rows: Rows) -> Rows:
     weight = jnp.ones(len(rows.x), rows.x.dtype) if rows.weight is None else rows.weight
     if len(weight) <= 2 * MOST_ROWS:
         return Rows(rows.x, weight)
-    # Evenly through the kept rows, by steps that no period in them matches.
-    rank = jnp.cumsum(weight > 0)
-    wanted = jnp.asarray(np.arange(MOST_ROWS) * 0.6180339887 % 1, weight.dtype) * rank[-1]
-    index = jnp.searchsorted(rank, wanted.astype(rank.dtype), side="right")
+    index = _evenly((weight > 0).astype(weight.dtype), MOST_ROWS)
     return Rows(rows.x[index], weight[index])
 
 
@@ -100,16 +106,16 @@ def _features(model: Model, setting: Setting, rows: Rows) -> Float[Array, "featu
     return z / jnp.where(spread > 0, spread, 1)[:, None]
 
 
-def _ranks(z: Float[Array, "features n"], weight: Array) -> Float[Array, "features n"]:
-    """The share of the weight below each value. No scale hides another in these."""
+def _ranks(z: Float[Array, "features n"], pivots: Int[Array, " some"]) -> Array:
+    """The share of the pivots below each value. No scale hides another in these.
 
-    def of(values: Array) -> Array:
-        ordered, weights = lax.sort((values, weight), num_keys=1)
-        below = jnp.append(0, weights.cumsum() / weights.sum())
-        less, at_most = (jnp.searchsorted(ordered, values, side) for side in ("left", "right"))
-        return (below[less] + below[at_most]) / 2
+    A sort would take longer to run, and much longer to compile.
+    """
 
-    return jax.vmap(of)(z)
+    def count(index: Array, so_far: Array) -> Array:
+        return so_far + jnp.sign(z - z[:, pivots[index], None])
+
+    return 0.5 + lax.fori_loop(0, len(pivots), count, jnp.zeros_like(z)) / (2 * len(pivots))
 
 
 def _cluster(
@@ -158,13 +164,15 @@ def clustered(
     k, weight = model.k, rows.weight
     uniforms = random.uniform(key, (k, 4), weight.dtype, 1e-6)  # at once, since each call compiles
     z, kind = _features(model, setting, rows), index % 8
-    ranks, by_rank = _ranks(z, weight), jnp.isin(kind, jnp.array([2, 3, 5, 7]))
+    pivots, by_rank = _evenly(weight, _PIVOTS), (kind == 2) | (kind > 2) & (kind % 2 == 1)
+    ranks = _ranks(z, pivots)
     shares, far = _cluster(jnp.where(by_rank, ranks, z), weight, uniforms[:, :3], kind)
     widths = len(z) * 10 ** (1.5 * uniforms[:, 3:] - 2.5) / k
     # The last patch of one kind takes all the rows, to catch the outliers.
-    patches = jnp.exp(-((far / widths) ** 2)).at[-1].max((kind == 5).astype(z.dtype))
-    [depth] = _ranks(((ranks - 0.5) ** 2).sum(0)[None], weight)
-    shells = jnp.floor(depth ** (1 + index // 8 % 2) * k * 0.999) == jnp.arange(k)[:, None]
+    member = np.arange(k)[:, None]
+    patches = jnp.where((kind == 5) & (member == k - 1), 1, jnp.exp(-((far / widths) ** 2)))
+    [depth] = _ranks(((ranks - 0.5) ** 2).sum(0)[None], pivots)
+    shells = jnp.floor(jnp.where(index // 8 % 2, depth**2, depth) * k * 0.999) == member
     shares = jnp.select(
         [kind == 7, by_rank & (kind != 2)], [weight * shells, weight * patches], shares
     )
@@ -181,15 +189,16 @@ def regrouped(
 
     With many members, EM often ends with two in one cluster and one across two.
     """
+    keen = jnp.where(index % 4 < 2, 3, 1)  # on the likeliest choice
     z, mass, eye = _features(model, setting, rows), shares.sum(1), jnp.eye(model.k, dtype=bool)
     noise = random.gumbel(key, (2 * model.k + len(z),), z.dtype)
     first, second, axis = jnp.split(noise, [model.k, 2 * model.k])
     lengths = jnp.sqrt((shares**2).sum(1))
     overlap = jnp.where(eye, 0, shares @ shares.T / jnp.outer(lengths, lengths))
     odds = jnp.where(index % 2 == 0, overlap.max(1), 1 / mass)
-    freed = (first + 3 * jnp.log(jnp.nan_to_num(odds))).argmax()
+    freed = (first + keen * jnp.log(jnp.nan_to_num(odds))).argmax()
     shares = shares.at[overlap[freed].argmax()].add(shares[freed])
-    split = jnp.where(eye[freed], -jnp.inf, second + 3 * jnp.log(mass)).argmax()
+    split = jnp.where(eye[freed], -jnp.inf, second + keen * jnp.log(mass)).argmax()
     own = shares[split]
     z -= (z @ own / own.sum())[:, None]
     axis = lax.fori_loop(0, 4, lambda _, axis: z @ (own * (axis @ z)) / own.sum(), axis)
@@ -207,9 +216,11 @@ def from_shares(
             shares / shares.sum(1, keepdims=True), setting.frame.local(rows.x), 1
         )
         frames = _around(model, setting, setting.frame.shift + setting.frame.scale * places)
-        found = lax.map(
-            lambda one: members.sums_in_frame(model, one[0], rows.x, one[1][None]), (frames, shares)
-        )
+
+        def own_sums(frame: Frame, shares: Array) -> tuple[Array, Array]:
+            return members.sums_in_frame(model, frame, rows.x, shares[None])
+
+        found = members.by_member(model.statistic.size, own_sums, frames, shares)
         mass, sums = (a[:, 0] for a in found)
     else:
         mass, sums = members.sums_in_frame(model, setting.frame, rows.x, shares)
