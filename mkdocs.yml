@@ -50,7 +50,9 @@ nav:
       - GPUs: gpu.md
   - Reference:
       - API: api.md
+      - Limits: limits.md
       - Accuracy: accuracy.md
       - Speed: speed.md
       - Benchmark results: results.md
+      - The sweep: sweep.md
       - Internals: internals.md

@@ -11,6 +11,7 @@ _ROOT = Path(__file__).parents[1]
 _BORROWED = {
     "index.md": "README.md",
     "results.md": "benchmarks/results.md",
+    "sweep.md": "benchmarks/sweep.md",
     "results.png": "benchmarks/results.png",
 }
 

@@ -92,7 +92,7 @@ def _by_closed_form(
 
     # Mixed signs cancel in a length such as |t|, so one pattern has none.
     index = np.arange(layout.size)
-    patterns = np.unique(1 - 2 * np.stack([index % 2, index // 2 % 2, 0 * index]), axis=0)
+    patterns = 1 - 2 * np.stack([0 * index, index % 2, index // 2 % 2])[: layout.size]
     resolved = jnp.isfinite(value)
     for signs in patterns:
         resolved &= squared_noise(jnp.asarray(signs, t.dtype)) <= tolerance**2

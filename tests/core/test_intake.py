@@ -128,3 +128,10 @@ def test_a_jax_argument_does_not_round_float64_data_in_silence():
     assert_same_fit(
         ef.fit(F.normal(), CLEAN / 7, weights=jnp.ones(6)), ef.fit(F.normal(), CLEAN / 7), 1e-5
     )
+
+
+@pytest.mark.parametrize("library", [pd, pl])
+def test_one_column_of_text_is_found_in_a_wide_frame(library):
+    columns = {f"c{k}": [1.0, 2.0] for k in range(500)} | {"c321": ["a", "b"]}
+    with pytest.raises(TypeError, match="column 'c321'"):
+        ef.fit(F.normal(), library.DataFrame(columns))

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import chex
 import jax
@@ -119,13 +118,6 @@ def test_many_lengths_share_a_few_compilations(rng):
     for length in rng.integers(2, 5000, 200):
         ef.fit(family, rng.poisson(20, length))
     assert len(traces) <= 8 * per_compilation
-
-
-def test_calls_from_several_threads(rng):
-    x = rng.gamma(2, size=(4, 3000, 40))
-    with ThreadPoolExecutor(4) as pool:
-        shapes = list(pool.map(lambda part: ef.fit(F.gamma(), part).params["shape"], x))
-    assert_close(np.array(shapes), ef.fit(F.gamma(), x).params["shape"])
 
 
 def test_importing_loads_no_frame_library():

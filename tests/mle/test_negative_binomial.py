@@ -116,3 +116,12 @@ def test_bad_rows_are_named():
 def test_what_needs_an_a_refuses_it(call):
     with pytest.raises(ValueError, match="size="):
         call()
+
+
+def test_a_long_sample_is_tallied_with_no_change_to_its_fit(rng):
+    x = rng.negative_binomial(2.5, 0.2, 60_000).astype(float)
+    result = ef.fit(NB, np.append(x, [np.nan, -1]), weights=[1] * 60_001 + [0], nan_policy="omit")
+    assert_close((result.params["size"], result.stderr["size"]), exact(x, 2.5), 1e-7)
+    x[50_000] = 0.5
+    with pytest.raises(ValueError, match="row 50,?000, x is 0.5"):
+        ef.fit(NB, x)
