@@ -1,6 +1,7 @@
 """Every verb under odd input, threads, Ctrl-C and sizes past its limits."""
 
 import _thread
+import gc
 import itertools
 import threading
 import time
@@ -75,6 +76,15 @@ def test_calls_from_several_threads(rng):
     assert not jax.config.jax_enable_x64
 
 
+@pytest.fixture
+def _no_collector():
+    """Python drops an interrupt that lands in the hook that JAX gives its garbage collector."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.mark.usefixtures("_no_collector")
 def test_ctrl_c_drops_the_rest_of_a_batch():
     begun = itertools.count()
 
@@ -93,6 +103,7 @@ def test_ctrl_c_drops_the_rest_of_a_batch():
     assert next(begun) < 1000
 
 
+@pytest.mark.usefixtures("_no_collector")
 def test_ctrl_c_is_heard_within_one_long_fit(monkeypatch):
     run, launched = batching._run_packed, []
 
