@@ -84,13 +84,15 @@ def owned(
         part = array[lanes]
         copy[lanes, rows] = part[:, rows] if order is None else part.take(order[rows], axis=1)
 
+    if copy.size < 4 * _LARGE:
+        fill(slice(None), slice(None))
+        return copy
     # Most of the time goes into page faults, which the cores can share.
     axis, parts = int(shape[0] < workers()), copy.size // (2 * _LARGE)
-    edges = np.linspace(0, shape[axis], max(parts, 1) + 1).astype(int)
+    edges = np.linspace(0, shape[axis], parts + 1).astype(int)
     cuts = [slice(*pair) for pair in itertools.pairwise(edges)]
     whole = [slice(None)] * len(cuts)
-    mapper = _pool(os.getpid(), workers()).map if copy.size > _LARGE else map
-    list(mapper(fill, *((whole, cuts) if axis else (cuts, whole))))
+    list(_pool(os.getpid(), workers()).map(fill, *((whole, cuts) if axis else (cuts, whole))))
     return copy
 
 

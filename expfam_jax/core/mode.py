@@ -91,8 +91,8 @@ def _to_jax(tree: PyTree) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
     if len(scalars := [leaf for leaf in leaves if not np.ndim(leaf)]) < 4:
         return jax.device_put(tree)
-    moved = iter(_through_jit(scalars))
-    return structure.unflatten(jax.device_put(a) if np.ndim(a) else next(moved) for a in leaves)
+    moved = iter(_through_jit(scalars)), iter(jax.device_put([a for a in leaves if np.ndim(a)]))
+    return structure.unflatten(next(moved[np.ndim(a) > 0]) for a in leaves)
 
 
 def is_traced() -> bool:

@@ -16,12 +16,13 @@ from jaxtyping import Bool, Int, PyTree
 from expfam_jax.core.batching import map_fits, next_power
 from expfam_jax.core.broadcasting import reshape_batch
 from expfam_jax.core.mode import Mode
-from expfam_jax.core.padding import pad
+from expfam_jax.core.padding import pad, padded_length
 from expfam_jax.core.sharding import Across, Axes, on_devices
 from expfam_jax.core.tiles import SMALL_JOB, cut_windows, in_window, lengthen, shared_out
 
 _NARROWEST = 16
 _TILE = 2**13  # rows
+_LARGE = 2**21  # rows in all
 
 
 class Kernel(NamedTuple):
@@ -98,10 +99,17 @@ def put(array: Any, index: Any, values: Any) -> Any:
 
 
 def _widths(sizes: Int[np.ndarray, " fits"]) -> Int[np.ndarray, " fits"]:
-    """Few widths, since each is compiled: powers of 4, and none so narrow as to save nothing."""
+    """Few widths, since each is compiled: powers of 4, and none so narrow as to save nothing.
+
+    A large job has powers of 2 as well, and a width with many rows is cut down to its longest run.
+    """
     least = min(next_power(4, SMALL_JOB / len(sizes) / 4), sizes.max())
     bits = np.ceil(np.log2(np.maximum(sizes, max(least, _NARROWEST)))).astype(int)
-    return 2 ** np.where(2**bits > SMALL_JOB, bits, bits + bits % 2)
+    widths = 2 ** np.where((2**bits > SMALL_JOB) | (sizes.sum() > _LARGE), bits, bits + bits % 2)
+    for width in np.unique(widths[widths > _NARROWEST]):
+        if (rows := width * (among := widths == width).sum()) > 4 * SMALL_JOB:
+            widths[among] = padded_length(int(sizes[among].max(initial=_NARROWEST)), 4 * rows)
+    return widths
 
 
 class Table(NamedTuple):

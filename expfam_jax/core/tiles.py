@@ -35,13 +35,13 @@ class Runs(NamedTuple):
     @classmethod
     def from_codes(cls, codes: Int[np.ndarray, " rows"], count: int) -> "Runs":
         """One run per code. Rows with the code −1 are left out."""
-        sizes = np.bincount(codes + 1, minlength=count + 1)
+        sizes = np.bincount(codes := codes + 1, minlength=count + 1)
         if sizes[0] == 0 and (codes[1:] >= codes[:-1]).all():
             return cls(sizes[1:])
-        # Sorting packed (code, row) pairs is several times faster than a stable argsort.
-        bits = len(codes).bit_length()
-        packed = np.sort(codes << bits | np.arange(len(codes)))
-        return cls(sizes[1:], packed[sizes[0] :] & ((1 << bits) - 1))
+        # NumPy sorts keys of 16 bits by counting, several times faster than any others.
+        digits = (codes >> shift for shift in range(0, max(int(count).bit_length(), 1), 16))
+        order = np.lexsort([digit.astype(np.uint16) for digit in digits])
+        return cls(sizes[1:], order[sizes[0] :])
 
 
 class Reduction(NamedTuple):

@@ -108,8 +108,11 @@ def _first_rotation(table: Table) -> Rotation:
     """A design of its own is rotated at once only where that is cheap, or ranks often fall."""
     if shares_design(table):
         return "shared"
-    short_groups = len(table.sizes) > 1 and table.sizes.mean() < _LONG_GROUP
-    return "own" if table.small or short_groups else "none"
+    if len(table.sizes) < 2 or table.sizes.mean() >= _LONG_GROUP:
+        return "own" if table.small else "none"
+    # A short group often lacks a level of a factor, whose columns are told by their zeros.
+    x, plain = table.rows.x, table.mode.on_host and not table.small
+    return "none" if plain and table.sizes.min() > 4 * x.shape[-1] and x[:1, :64].all() else "own"
 
 
 def solve(plan: Plan, table: Table, given: Given) -> tuple[Solution, Any]:

@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 
 import expfam_jax as ef
+from expfam_jax.core.tiles import Runs
 from tests.checks import assert_close, assert_same_fit
 
 F = ef.families
@@ -170,3 +171,11 @@ def test_several_groups_by_mask_or_list():
 def test_a_prior_cannot_widen_the_axis_of_groups():
     with pytest.raises(ValueError, match="does not fit the groups"):
         ef.fit(F.poisson(), [1, 2], groups=["a", "a"], prior=ef.Prior(np.ones(3), 1))
+
+
+@pytest.mark.parametrize("count", [0, 1, 255, 65_535, 65_536, 200_000])
+def test_rows_keep_their_order_within_any_number_of_groups(rng, count):
+    codes = np.append(count - 1, rng.integers(-1, count, 5000))
+    sizes, order = Runs.from_codes(codes, count)
+    np.testing.assert_array_equal(order, codes.argsort(kind="stable")[(codes < 0).sum() :])
+    np.testing.assert_array_equal(np.arange(count).repeat(sizes), codes[order])

@@ -60,3 +60,15 @@ def test_a_wide_fit_with_gaps_and_a_sandwich(rng):
     kept = ~np.isnan(X[:, 3])
     other = peer("Poisson", "Log", X[kept], y[kept], fit={"cov_type": "HC0"})
     assert_matches(pickle.loads(pickle.dumps(result)), other)
+
+
+def test_many_short_groups_agree_with_a_batch(rng, optimised):
+    X, y = design(rng, 70, 3), rng.poisson(2.0, (1100, 70))
+    rows = np.tile(X, (len(y), 1))
+    rows[-70:, 2] = 3.0  # the last group alone has an aliased column
+    with pytest.warns(ef.FitWarning):
+        result = ef.glm(F.poisson(), rows, y.ravel(), groups=np.arange(len(y)).repeat(70))
+    for k in (0, 1098):
+        assert_matches(result[k], peer("Poisson", "Log", X, y[k]))
+    assert result.status[-1] == ef.Status.NOT_IDENTIFIED
+    assert_close(result.coef[-1, 1], peer("Poisson", "Log", X[:, :2], y[-1]).params[1], 1e-6)
