@@ -1,9 +1,12 @@
 """Rows that are known only to lie in an interval."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, PRNGKeyArray, PyTree
 
 from expfam_jax.core import measure, tails
@@ -13,7 +16,9 @@ from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.status import Status
 from expfam_jax.latent import members, starts
 from expfam_jax.latent.conditional import Conditional
+from expfam_jax.latent.model import STATIC
 from expfam_jax.latent.records import Rows, Setting, Start, Totals
+from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.logexp import log1mexp
 
 _Pair = Float[Array, "2"]
@@ -22,6 +27,9 @@ _Pair = Float[Array, "2"]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Censored(Conditional):
+    # Whether quadrature steps in where the closed form of the tails fails. It is slow to compile.
+    mends: bool = dataclasses.field(default=False, metadata=STATIC)
+
     takes_intervals = own_frames = True
     flat = Status.NO_MLE
 
@@ -34,6 +42,10 @@ class Censored(Conditional):
 
     def for_rows(self, event: tuple[int, ...]) -> "Censored":
         return self
+
+    def surer(self) -> "Censored | None":
+        has_closed_form = self.family.definition.full.log_tails is not None
+        return dataclasses.replace(self, mends=True) if has_closed_form else None
 
     @property
     def row_work(self) -> int:
@@ -77,7 +89,7 @@ class Censored(Conditional):
         )
         if local.reframe is not None and local.support is not None:
             ends = jnp.clip(ends, *measure.ends(local.support, x.dtype))
-        lower, upper = jax.vmap(lambda end: tails.log_tails(local, False, eta, end))(ends)
+        lower, upper = jax.vmap(lambda end: tails.log_tails(local, self.mends, eta, end))(ends)
         # The difference is taken in the smaller tails.
         larger, smaller = jnp.where(lower[1] < upper[0], lower[::-1], upper)
         gap = jnp.where(jnp.isinf(smaller), -jnp.inf, smaller - larger)
@@ -88,6 +100,29 @@ class Censored(Conditional):
         point = jnp.where(exact | narrow, middle, self._plain(frame))
         density = definition.log_prob(eta, frame, point) + jnp.log(jnp.where(narrow, high - low, 1))
         return jnp.where(exact | narrow, density, mass)
+
+    def _score(self, log_prob: Any, eta: Array, frame: Frame, rows: Rows) -> tuple[Array, Array]:
+        """The tails are most of the work, and rows that were all observed need none."""
+        score, definition = super()._score, self.family.definition.full
+
+        def density(eta: PyTree, frame: Frame, x: _Pair) -> Array:
+            return definition.log_prob(eta, frame, x[0])
+
+        return lax.cond(
+            anywhere(rows.x[:, 0] != rows.x[:, 1]),
+            lambda: score(log_prob, eta, frame, rows),
+            lambda: score(density, eta, frame, rows),
+        )
+
+    def condensed(self, rows: Rows) -> Rows:
+        """The observed rows, and then each interval once."""
+        x, weight = rows.weighted()
+        exact, wide = x[:, 0] == x[:, 1], x[:, 0] < x[:, 1]
+        pairs = np.ascontiguousarray(x[wide]).view(np.result_type(x, np.complex64))[:, 0]
+        pairs, index = np.unique(pairs, return_inverse=True)
+        counts = np.bincount(index, weight[wide]).astype(x.dtype)
+        intervals = pairs.view(x.dtype).reshape(-1, 2)
+        return Rows(np.concatenate([x[exact], intervals]), np.append(weight[exact], counts))
 
     def _plain(self, frame: Frame) -> Array:
         """A point of the support."""

@@ -6,17 +6,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from expfam_jax.core.centring import Frame
 from expfam_jax.families import multivariate_normal
 from expfam_jax.families._multivariate_normal import to_precision
-from expfam_jax.latent import starts
+from expfam_jax.latent import driver, starts
 from expfam_jax.latent.model import Model
 from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.numerics import backend, definite, triangular
 
 _HELD = 2**17  # entries of the rows' conditional covariances
+_PIECE = 2**16  # rows that are condensed at once
+
+
+def _with_the_same_moments(x: np.ndarray, weight: np.ndarray) -> tuple[Any, Any] | None:
+    """Two rows for each column that was seen, and their weights; None if rounding would show."""
+    seen, mass = ~np.isnan(x[0]), weight.sum(dtype=float)
+    count, share = seen.sum(), weight / mass
+    if not count:
+        return None
+    offsets = np.subtract(x[:, seen], origin := x[0, seen], dtype=float)
+    centre = share @ offsets
+    root = np.linalg.qr((offsets - centre) * np.sqrt(share)[:, None], "r")
+    found = np.full((2 * count, len(seen)), np.nan)
+    found[:, seen] = origin + (centre + np.sqrt(count) * np.vstack([root, -root]))
+    # In standard errors. That of each of so many rows would have averaged out.
+    rounding = np.finfo(x.dtype).eps * np.abs(found[:, seen]).max(0) * np.sqrt(mass)
+    if (rounding > 0.1 * driver.default_distance(x.dtype) * np.abs(root.diagonal())).any():
+        return None
+    return found, np.full(len(found), mass / len(found))
 
 
 @jax.tree_util.register_dataclass
@@ -63,7 +83,7 @@ class MissingNormal(Model):
 
     @property
     def _chunk(self) -> int:
-        in_cache = max(16, min(2048, _HELD // self.row_work))
+        in_cache = max(16, min(512, _HELD // self.row_work))
         return backend.current().rows_at_once(in_cache, 8 * self.row_work)
 
     def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
@@ -77,6 +97,22 @@ class MissingNormal(Model):
             return rows.weigh(logs).sum(), Totals(mass[None], sums[None], jnp.zeros_like(at.logs))
 
         return rows.total(of, self._chunk)
+
+    def condensed(self, rows: Rows) -> Rows:
+        """The E-step is quadratic in a row, so rows with the same gaps count by two moments."""
+        x, weight = rows.weighted()
+        patterns = np.packbits(np.isnan(x), axis=1)
+        order = np.lexsort(patterns.T)
+        changes = np.diff(patterns[order], axis=0).any(1) | (np.arange(1, len(x)) % _PIECE == 0)
+        edges = np.r_[0, 1 + np.flatnonzero(changes), len(x)]
+        alone, parts = np.ones(len(x), bool), []
+        for run in np.flatnonzero(np.diff(edges) > 32 * x.shape[1]):
+            index = order[edges[run] : edges[run + 1]]
+            if part := _with_the_same_moments(x.take(index, 0), weight[index]):
+                alone[index] = False
+                parts.append(part)
+        columns = zip(*parts, (x[alone], weight[alone]), strict=True)
+        return Rows(*(np.concatenate(column, dtype=x.dtype) for column in columns))
 
     def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         """Independent columns, each with the variance of its own entries."""

@@ -50,12 +50,14 @@ class Mixture(Model):
             def of(rows: Rows) -> tuple[Array, Totals]:
                 joint, add_up = given.at(rows.x, at.logs[0])
                 # Stored on any device: found twice, a huge term might exceed its own maximum.
-                shares, logs = normalise(lax.optimization_barrier(joint))
+                shares, top, total = members.softmax(lax.optimization_barrier(joint))
                 shares = unfused(rows.weigh(shares))
                 mass, sums = add_up(shares)
                 counts = shares.sum(1) if given.definition.exposure else mass
-                totals = Totals(mass, sums, counts[None])
-                return unfused(rows.weigh(logs)).sum(), totals
+                if rows.weight is None:  # a product needs fewer logarithms
+                    top, total = members.folded(jnp.add, top), members.folded(jnp.multiply, total)
+                logs = unfused(rows.weigh(top + jnp.log(total)))
+                return logs.sum(), Totals(mass, sums, counts[None])
 
             return rows.total(of, given.chunk)
 

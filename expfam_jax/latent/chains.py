@@ -65,7 +65,7 @@ def lanes_for(rows: int, k: int) -> int:
     if (entries := backend.current().lane_entries) and k <= _MOST_STATES:
         return max(1, min(-(-rows // _FEWEST_STEPS), entries // k**2))
     # A step has a far higher fixed cost than the joining of one more lane.
-    wanted = max(min(4 * 2 ** round(math.log2(rows) / 2), -(-rows // 8)), rows // 1000 * 8)
+    wanted = max(min(4 * 2 ** round(math.log2(rows) / 2), -(-rows // 8)), rows // 4096 * 32)
     return 1 if k > _MOST_STATES else min(wanted, _IN_CACHE // k)
 
 
@@ -83,7 +83,7 @@ def into_lanes(
 
 
 def _scan(rows: Rows, step: Any, state: PyTree, given: PyTree, reverse: bool = False) -> Any:
-    """`lax.scan` over the steps that hold the rows which are used. The other steps give 1."""
+    """`lax.scan` over the steps that hold the rows which are used. The other steps give 0."""
     if rows.used is None:
         return lax.scan(step, state, given, reverse=reverse)
     (most, lanes), step = rows.x.shape[:2], jax.jit(step)
@@ -92,12 +92,12 @@ def _scan(rows: Rows, step: Any, state: PyTree, given: PyTree, reverse: bool = F
     def body(count: Array, both: Any) -> Any:
         index = steps - 1 - count if reverse else count
         take = functools.partial(lax.dynamic_index_in_dim, index=index, keepdims=False)
-        state, found = step(both[0], jax.tree.map(take, given))
+        state, found = step(both[0], unfused(jax.tree.map(take, given)))
         put = functools.partial(lax.dynamic_update_index_in_dim, index=index, axis=0)
         return state, jax.tree.map(put, both[1], found)
 
     shapes = step.eval_shape(state, jax.tree.map(lambda a: a[0], given))[1]
-    blank = jax.tree.map(lambda a: jnp.ones((most, *a.shape), a.dtype), shapes)
+    blank = jax.tree.map(lambda a: jnp.zeros((most, *a.shape), a.dtype), shapes)
     return lax.fori_loop(0, steps, body, (state, blank))
 
 
@@ -172,19 +172,22 @@ class _Chain:
         begun = self.algebra.times(jnp.expand_dims(self.initial, range(1, message.ndim)), mass)
         return jnp.where(first, begun, self.through(self.transition.T, message))
 
-    def first_pass(self, rows: Rows, emit: _Emit, multiplies: bool) -> tuple[_Products, Any]:
-        """Each lane's product of matrices; and each row's scaled likelihoods, with the scale."""
+    def likelihoods(self, emit: _Emit, step: Rows) -> tuple[_Message, Float[Array, " lanes"]]:
+        """Those of one step, scaled; and the log of the scale."""
+        emitted = lax.optimization_barrier(emit(step))  # so that none exceeds its own maximum
+        top = largest(emitted)
+        return unfused(self.algebra.from_log(emitted - top)), top
+
+    def first_pass(self, rows: Rows, emit: _Emit, keeps: bool) -> tuple[_Products, Any]:
+        """Each lane's product of matrices, and the `likelihoods` if it `keeps` them."""
         algebra = self.algebra
 
         def multiply(product: Array, step: Rows) -> tuple[Array, Any]:
-            emitted = lax.optimization_barrier(emit(step))  # so that none exceeds its own maximum
-            top = largest(emitted)
-            likelihood = unfused(algebra.from_log(emitted - top))
-            if multiplies:  # the scale is a step behind, which saves a pass
-                mass = unfused(algebra.total(product))
-                scaled = unfused(algebra.over(likelihood, algebra.total(mass)))
-                product = algebra.times(self.ahead(product, mass, step.first), scaled[:, None])
-            return product, (likelihood, top)
+            found = self.likelihoods(emit, step)
+            mass = unfused(algebra.total(product))  # the scale is a step behind, which saves a pass
+            scaled = unfused(algebra.over(found[0], algebra.total(mass)))
+            product = algebra.times(self.ahead(product, mass, step.first), scaled[:, None])
+            return product, found if keeps else None
 
         none_yet = identities(algebra, self.k, rows.x.shape[1], self.initial.dtype)
         return _scan(rows, multiply, none_yet, rows._replace(used=None))
@@ -195,7 +198,7 @@ def crossing(
 ) -> tuple[_Products, Float[Array, "k k"]]:
     """For a stretch of a longer chain: the product of each lane's matrices, and that of all."""
     chain = _Chain(logs, in_logs)
-    algebra, products = chain.algebra, chain.first_pass(rows, emit, multiplies=True)[0]
+    algebra, products = chain.algebra, chain.first_pass(rows, emit, keeps=False)[0]
 
     def join(so_far: Array, product: Array) -> tuple[Array, None]:
         whole = algebra.total(algebra.times(product.T[:, :, None], so_far[:, None]))
@@ -238,15 +241,18 @@ def smooth(
     algebra, transition, through = chain.algebra, chain.transition, chain.through
     times, over, total = algebra.times, algebra.over, algebra.total
     one, steps = algebra.from_log(jnp.zeros(lanes, logs.dtype)), rows._replace(used=None)
-    products, (likelihoods, tops) = chain.first_pass(rows, emit, lanes > 1 and stretch is None)
+    products, kept = identities(algebra, k, lanes, logs.dtype), None
+    if lanes > 1 and stretch is None:
+        products, kept = chain.first_pass(rows, emit, keeps=True)
     entering, leaving = stretch.ends(algebra) if stretch else _at_the_ends(algebra, products)
 
     def forward(before: _Message, given: Any) -> tuple[_Message, Any]:
-        joint = unfused(times(chain.ahead(before, one, given[1]), given[0]))
+        likelihood, top = given[1] or chain.likelihoods(emit, given[0])
+        joint = unfused(times(chain.ahead(before, one, given[0].first), likelihood))
         density = unfused(total(joint))
-        return over(joint, density), (before, density)
+        return over(joint, density), (before, unfused(algebra.to_log(density) + top))
 
-    last, (befores, densities) = _scan(rows, forward, entering, (likelihoods, rows.first))
+    last, (befores, densities) = _scan(rows, forward, entering, (steps, kept))
 
     def backward(state: Any, given: Any) -> tuple[Any, Any]:
         (here, begins, moves, sums), (step, before) = state, given
@@ -268,4 +274,4 @@ def smooth(
     state = over(end, total(end)), nothing, jnp.zeros_like(transition), sums
     (_, begins, moves, sums), states = _scan(rows, backward, state, (steps, befores), reverse=True)
     counts = jnp.concatenate([begins.sum(1)[None], moves])
-    return Smoothed(algebra.to_log(densities) + tops, states if collect is None else sums, counts)
+    return Smoothed(densities, states if collect is None else sums, counts)

@@ -41,18 +41,24 @@ class Conditional(Model):
 
         return eta, members.mean(self, eta, frame), frame, log_prob
 
+    def _score(self, log_prob: Any, eta: Array, frame: Frame, rows: Rows) -> tuple[Array, Array]:
+        """The sum of `log_prob` over the rows, and its gradient in the flattened η."""
+
+        def total(flat: Array) -> Array:
+            of_row = functools.partial(log_prob, self.statistic.unravel(flat), frame)
+            return rows.weigh(jax.vmap(of_row)(rows.x)).sum()
+
+        return jax.value_and_grad(total)(eta)
+
     def expect(self, at: At, rows: Rows) -> tuple[Float[Array, ""], Totals]:
-        eta, mean, _, log_prob = self._parts(at)
+        eta, mean, frame, _ = self._parts(at)
 
         def of(rows: Rows) -> tuple[Array, Array, Array]:
-            def total(flat: Array) -> Array:
-                return rows.weigh(jax.vmap(log_prob, (None, 0))(flat, rows.x)).sum()
+            mass = rows.weigh(jnp.ones(len(rows.x), eta.dtype)).sum()
+            return mass, *self._score(self.log_prob, eta, frame, rows)
 
-            return rows.weigh(jnp.ones(len(rows.x), eta.dtype)).sum(), *jax.value_and_grad(total)(
-                eta
-            )
-
-        mass, value, score = rows.total(of, self._chunk(max(64, _CHUNK // self.row_work)))
+        in_cache = max(64, _CHUNK // max(self.row_work // 4, 1))
+        mass, value, score = rows.total(of, self._chunk(in_cache))
         return value, Totals(mass[None], (score + mass * mean)[None], at.logs)
 
     def _chunk(self, in_cache: int) -> int:

@@ -144,6 +144,10 @@ def _solve(mode: Mode, problem: Problem, options: Options, explain: Callable[[],
     return found
 
 
+def _has_stumbled(found: EMResult, max_iter: int) -> bool:
+    return ((on_host(found.status) == Status.MAX_ITER) & (on_host(found.n_iter) < max_iter)).any()
+
+
 def _report(found: EMResult, is_online: bool) -> None:
     status = on_host(found.status)
     if is_online and status == Status.MAX_ITER:
@@ -245,5 +249,7 @@ def em(
         )
         found = _solve(mode, problem, options, explain)
         if not mode.traced:
+            if (surer := problem.model.surer()) and _has_stumbled(found, max_iter):
+                found = _solve(mode, problem._replace(model=surer), options, explain)
             _report(found, is_online)
         return mode.output(found)

@@ -13,7 +13,7 @@ from expfam_jax.core.blocks import each
 from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import nan_unless
-from expfam_jax.latent import driver, survey
+from expfam_jax.latent import driver, members, survey
 from expfam_jax.latent.records import At, Model, Rows, Setting
 from expfam_jax.numerics import backend, triangular
 
@@ -74,6 +74,16 @@ def _informed(model: Model, setting: Setting, at: At, complete: _Matrix) -> Bool
     return triangular.reduce(complete, free, noise).kept
 
 
+def _is_at_the_brink(model: Model, at: At, white: _Matrix) -> Bool[Array, ""]:
+    """Whether the one member is within a small part of a standard error of its domain's end."""
+    frame, near = (
+        jax.tree.map(lambda a: a[0], at.frames),
+        0.01 if white.dtype.itemsize == 8 else 0.3,
+    )
+    points = lax.stop_gradient(at.members + near * jnp.concatenate([white.T, -white.T]))
+    return ~jnp.isfinite(jax.vmap(lambda p: members.natural(model, p, frame)[1])(points)).all()
+
+
 def _published(model: Model, at: At, matrix: _Matrix) -> _Matrix:
     """About the η of the data as they are, and each probability's log odds against the last."""
     definition, (k, d) = model.family.definition, at.members.shape
@@ -112,6 +122,8 @@ def from_matrices(
     white = triangular.reduce(complete, kept).root
     shares = jnp.nan_to_num(white.T @ (complete - observed) @ white)
     rate = _top_eigenvalue(lax.stop_gradient(shares))
+    if model.flat is not None:  # what looks like a saddle there is a slope towards a limit
+        rate = jnp.where((rate > 1) & _is_at_the_brink(model, at, white), 1, rate)
     # What is left of a coordinate's information must stand out from the rounding of the whole.
     noise = jnp.sqrt(64 * jnp.finfo(rate.dtype).eps * jnp.abs(jnp.diagonal(complete)))
     found, point = triangular.reduce(observed, kept, noise), setting.flat(at.members, at.logs)

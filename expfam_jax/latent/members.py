@@ -113,7 +113,7 @@ class Seen(NamedTuple):
         weights = weights if self.exposure is None else weights * self.exposure
         if self._is_short(self.parts):
             # A reduction is several times slower with a product folded into it.
-            terms = unfused([weights * row for part in self.parts for row in part])
+            terms = unfused([folded(jnp.add, weights * row) for part in self.parts for row in part])
             sums = jnp.stack([term.sum(1) for term in terms], 1)
         else:  # this way round, the larger factor needs no transposing
             sums = jnp.concatenate([unfused(long_product(p, weights.T)) for p in self.parts]).T
@@ -208,12 +208,30 @@ def with_members(model: Model, at: At, function: Callable[[Members], Any]) -> An
     )
 
 
-def normalise(logs: _ByMember) -> tuple[_ByMember, Float[Array, " n"]]:
-    """The softmax over the members, and the log of its denominator."""
+def softmax(logs: _ByMember) -> tuple[_ByMember, Float[Array, " n"], Float[Array, " n"]]:
+    """Over the members. Its denominator is the exponential of a shift times a sum from 1 to k."""
+    if len(logs) == 2:  # one exponential is enough, and they are most of the time
+        first = logs[0] >= logs[1]
+        top, other = jnp.where(first, *logs), jnp.where(first, *logs[::-1])
+        odds = unfused(jnp.exp(other - top))
+        leads = first == jnp.expand_dims(jnp.array([True, False]), range(1, logs.ndim))
+        return jnp.where(leads, 1, odds) * unfused(1 / (1 + odds)), top, 1 + odds
     top = largest(logs)
     shares = unfused(jnp.exp(logs - top))
     total = unfused(add_along(shares, 0))
-    return shares * unfused(1 / total), top + jnp.log(total)
+    return shares * unfused(1 / total), top, total
+
+
+def normalise(logs: _ByMember) -> tuple[_ByMember, Float[Array, " n"]]:
+    """The softmax over the members, and the log of its denominator."""
+    shares, top, total = softmax(logs)
+    return shares, top + jnp.log(total)
+
+
+def folded(join: Callable[[Array, Array], Array], a: Float[Array, "... n"]) -> Array:
+    """Up to four rows joined into each one. Unlike a reduction, this is fused with what feeds it."""
+    parts = math.gcd(a.shape[-1], 4) if backend.current().is_host else 1
+    return functools.reduce(join, jnp.split(a, parts, -1))
 
 
 def largest(logs: Float[Array, "k ..."]) -> Float[Array, "..."]:

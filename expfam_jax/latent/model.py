@@ -56,6 +56,10 @@ class Model:
         """The rows in a form that `expect` also takes, and would otherwise make at each step."""
         return rows
 
+    def condensed(self, rows: Rows) -> Rows:
+        """In NumPy, for a long sample with no bad row: others whose E-step is equal but quicker."""
+        return rows
+
     def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         """The flat point and the shifts at which restart `index` begins."""
         raise NotImplementedError
@@ -96,6 +100,10 @@ class Model:
 
     def for_rows(self, event: tuple[int, ...]) -> "Model":
         return dataclasses.replace(self, event=event)
+
+    def surer(self) -> "Model | None":
+        """A slower form of the model, for fits that meet a likelihood which is not finite."""
+        return None
 
     @property
     def layout(self) -> Layout:

@@ -130,6 +130,10 @@ class Passes:
     def blocks(self) -> Iterable[Block]:
         raise NotImplementedError
 
+    def summed(self) -> Iterable[Block]:
+        """Blocks with the same E-step."""
+        return self.blocks()
+
     def expect(self, setting: Setting, starts: list[Any], blocks: Iterable[Block]) -> list[Any]:
         """The E-step at each pair of a flat point and shifts, in float64."""
 
@@ -142,7 +146,7 @@ class Passes:
         def of(block: Block) -> Any:
             return call(_matrices, (self.omit,), self.model, setting, block, at)
 
-        return add_up(each_block(of, self.blocks()))
+        return add_up(each_block(of, self.summed()))
 
     def information(self, setting: Setting, at: At, params: Any) -> Information:
         sums = self.mode.floats(self._matrices(setting, at))

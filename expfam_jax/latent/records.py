@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
@@ -42,6 +43,12 @@ class Rows(NamedTuple):
             return self
         counts = (self.weight if self.repeats is None else self.repeats) != 0
         return self._replace(used=jnp.where(counts, jnp.arange(len(counts)), 0).max() + 1)
+
+    def weighted(self) -> tuple[Any, Any]:
+        """In NumPy: x and the weight of the rows that have one."""
+        if self.weight is None:
+            return self.x, np.ones(len(self.x), self.x.dtype)
+        return self.x[self.weight > 0], self.weight[self.weight > 0]
 
     def weigh(self, terms: Float[Array, "... n"]) -> Float[Array, "... n"]:
         return terms if self.weight is None else terms * self.weight

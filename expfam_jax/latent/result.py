@@ -19,6 +19,7 @@ from expfam_jax.core.centring import Params
 from expfam_jax.core.definition import MAX_DENSE
 from expfam_jax.core.labels import Labels
 from expfam_jax.core.mode import Mode, enter
+from expfam_jax.core.padding import padded_length
 from expfam_jax.core.runs import take
 from expfam_jax.latent import evaluation, information, reading, windows
 from expfam_jax.latent.history import History
@@ -190,6 +191,10 @@ class EMResult(NamedResult):
             rows = reading.keep(mode, given, arrangement, wide)
             table = arrangement.table(mode, rows, wide, math.prod(event))
             kernel = evaluation.kernel(evaluation.by_row, (name,), given.model)
+            kernel = kernel._replace(by_row=not given.model.has_sequences)
+            if mode.on_host and len(table.sizes) == 1 and given.length > windows.LONG:
+                length = padded_length(given.length, rows.x.size)
+                table = table._replace(small=False, padded=length)
             found = table.map(kernel, take(flatten(mode, fitted, batch), owner))[1]
             return mode.output(jax.tree.map(lambda a: arrangement.in_users_order(a, wide), found))
 

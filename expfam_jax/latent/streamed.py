@@ -56,7 +56,7 @@ def advance(passes: Passes, task: Search, setting: Setting, runs: Run) -> Run:
     limits = Limits(dtype.type(task.tol), np.int32(task.max_iter), np.int32(1))
     while active.any():
         starts = list(zip(runs.trial[0, active], runs.shifts[0, active], strict=True))
-        found = passes.expect(setting, starts, passes.blocks())
+        found = passes.expect(setting, starts, passes.summed())
         found = [found[index] for index in active.cumsum() - 1]  # any will do for one that waits
         expected = jax.tree.map(lambda *parts: np.array(parts, dtype), *found)
         given = passes.model, setting, limits, runs, active, expected

@@ -6,6 +6,7 @@ are shared among all the cores, and compiled once for samples of any length.
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,7 +15,7 @@ import numpy as np
 
 from expfam_jax.core.batching import next_power, workers
 from expfam_jax.core.mode import Mode
-from expfam_jax.latent import chains
+from expfam_jax.latent import chains, reading
 from expfam_jax.latent.passes import Block, Passes, add_up, call, each_block, tidy
 from expfam_jax.latent.records import Model, Rows, Setting
 from expfam_jax.numerics import backend
@@ -40,7 +41,9 @@ def _of_stretch(name: str, model: Model, setting: Setting, start: Any, *given: A
 class Windows(Passes):
     def __init__(self, mode: Mode, model: Model, omit: bool, rows: Rows) -> None:
         super().__init__(mode, model, omit)
-        self.source, self.length = rows, min(self.length, _LONGEST_WINDOW)
+        # However dear its rows, a sample's first pass is quick, and wants few windows.
+        shortest = min(LONG, next_power(2, _LONGEST_WINDOW / math.prod(model.event)))
+        self.source, self.length = rows, min(max(self.length, shortest), _LONGEST_WINDOW)
         self._stretches: list[Rows] = []
 
     def _window(self, rows: np.ndarray, begin: int) -> np.ndarray:
@@ -49,22 +52,29 @@ class Windows(Passes):
             return window
         return np.resize(window, (self.length, *rows.shape[1:]))
 
-    @functools.cached_property
-    def _blocks(self) -> list[Block]:
+    def _cut(self, whole: Rows) -> list[Block]:
         """Of about one size, and as many for each core. A chain's fill all their lanes."""
-        model, rows, cores = self.model, len(self.source.x), workers()
+        model, rows, cores = self.model, len(whole.x), workers()
         unit = chains.lanes_for(self.length, model.k) if model.has_sequences else _ALIGNED
         units = -(-rows // unit)
         count = -(-units // (self.length // unit))
         count = min(-(-count // cores) * cores, max(count, 8 * rows // self.length), units)
         edges = np.minimum(units * np.arange(count + 1) // count * unit, rows)
         return [
-            Block(a, b - a, jax.tree.map(functools.partial(self._window, begin=a), self.source))
+            Block(a, b - a, jax.tree.map(functools.partial(self._window, begin=a), whole))
             for a, b in itertools.pairwise(edges.tolist())
         ]
 
     def blocks(self) -> Iterable[Block]:
-        return self._blocks
+        return self._cut(self.source)
+
+    @functools.cached_property
+    def _condensed(self) -> list[Block]:
+        may_copy = self.source.x.nbytes <= reading.MOST_COPIED
+        return self._cut(self.model.condensed(self.source) if may_copy else self.source)
+
+    def summed(self) -> Iterable[Block]:
+        return self._condensed
 
     def expect(self, setting: Setting, starts: list[Any], blocks: Iterable[Block]) -> list[Any]:
         if not self.model.has_sequences:
