@@ -229,7 +229,7 @@ def normalise(logs: _ByMember) -> tuple[_ByMember, Float[Array, " n"]]:
 
 
 def folded(join: Callable[[Array, Array], Array], a: Float[Array, "... n"]) -> Array:
-    """Up to four rows joined into each one. Unlike a reduction, this is fused with what feeds it."""
+    """Up to four rows joined into one. Unlike a reduction, this is fused with what feeds it."""
     parts = math.gcd(a.shape[-1], 4) if backend.current().is_host else 1
     return functools.reduce(join, jnp.split(a, parts, -1))
 

@@ -7,8 +7,10 @@ import pytest
 from scipy import stats
 
 import expfam_jax as ef
+from expfam_jax.latent.records import Rows
 from tests.checks import assert_close
 from tests.latent.truth import assert_is_the_maximum
+from tests.slow import needs_every_family
 
 F, L = ef.families, ef.latent
 
@@ -109,6 +111,58 @@ def test_censored_rows_that_fix_nothing(family, low, high, status):
     with pytest.warns(ef.FitWarning, match=status):
         result = ef.em(L.censored(family), ef.Interval(low, high))
     assert np.isnan(list(result.params.values())).all()
+
+
+def test_an_inverse_gaussian_whose_mean_runs_to_infinity():
+    """The survivors outlast even Lévy's distribution, which is the family's limit."""
+    low = np.r_[0.05, 0.06, 0.08, 0.1, 0.15, np.full(8, 3)]
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.em(
+            L.censored(F.inverse_gaussian()), ef.Interval(low, np.where(low < 3, low, np.inf))
+        )
+    scale = np.geomspace(0.1, 1, 5001)[:, None]
+    limit = stats.levy.logpdf(low[:5], 0, scale).sum(1) + 8 * stats.levy.logsf(3, 0, scale[:, 0])
+    assert_close(result.log_likelihood, limit.max(), 1e-5)
+    assert np.isnan(result.params["mean"])
+
+
+def test_quadrature_steps_in_where_the_tails_cancel(request):
+    needs_every_family(request)
+    edges, counts = np.array([0, 1e-4, 1e-3, 0.01, 0.1, 10, 300]), np.array([1, 150, 120, 40, 9, 1])
+    seen = ef.Interval(edges[:-1], edges[1:])
+    result = ef.em(L.censored(F.inverse_gaussian()), seen, weights=counts)
+    assert result.converged
+    assert result.model.mends
+    mean, shape = result.params["mean"], result.params["shape"]
+    masses = -np.diff(stats.invgauss.sf(edges, mean / shape, scale=shape))
+    assert_close(result.log_likelihood, counts @ np.log(masses), 1e-7)
+
+
+def test_a_long_censored_sample(rng):
+    life, limit = rng.exponential(10, 20_000), rng.integers(5, 30, 20_000)
+    low, weights = np.minimum(life, limit), rng.integers(0, 3, 20_000)
+    seen = ef.Interval(np.where(weights > 0, low, np.nan), np.where(life > limit, np.inf, life))
+    result, deaths = ef.em(L.censored(F.exponential()), seen, weights=weights), life <= limit
+    rate = weights @ deaths / (weights @ low)
+    assert_close(result.params["rate"], rate, 1e-7)
+    assert_close(result.stderr["rate"], rate / np.sqrt(weights @ deaths), 1e-6)
+    assert_close(result.log_likelihood, weights @ deaths * (np.log(rate) - 1))
+
+
+@pytest.mark.parametrize(("offset", "is_shorter"), [(100, True), (1e12, False)])
+def test_rows_with_the_same_gaps_keep_their_moments(rng, offset, is_shorter):
+    x = offset + rng.normal(size=(3000, 3)) @ rng.normal(size=(3, 3))
+    x[rng.random(x.shape) < 0.3] = np.nan
+    rows = Rows(x, rng.integers(0, 3, len(x)).astype(float))
+
+    def moments(rows):
+        gaps = np.isnan(rows.x)
+        z = np.column_stack([np.ones(len(gaps)), np.where(gaps, 0, rows.x - offset)])
+        return np.einsum("np,ni,nj->pij", np.eye(8)[gaps @ [1, 2, 4]], z, z * rows.weight[:, None])
+
+    found = L.missing_normal().condensed(rows)
+    assert_close(moments(found), moments(rows), 1e-9, 1e-9)
+    assert (len(found.x) < 400) == is_shorter
 
 
 def test_a_monotone_gap_has_andersons_closed_form(rng):

@@ -72,6 +72,16 @@ def test_large_jobs_thin_their_restarts_and_reach_the_same_maximum(rng, shape, m
     assert capsys.readouterr().err == ""
 
 
+@pytest.mark.parametrize("lengths", [range(20, 512, 17), range(17_000, 150_000, 9973)])
+def test_many_lengths_compile_each_kernel_once(rng, lengths, request):
+    x = counts(rng, lengths[-1])
+    ef.em(COUNTS, x[: lengths[0]])
+    compilations = request.getfixturevalue("compilations")
+    for n in lengths[1:]:
+        assert ef.em(COUNTS, x[:n]).n == n
+    assert not compilations
+
+
 def test_gradients_inside_jit(rng):
     x, weights = np.stack([counts(rng, 30), np.full(30, -1)]), rng.uniform(1, 2, 30)
 
@@ -115,6 +125,11 @@ def test_the_log_likelihood_is_differentiable(rng):
         ({"x": [1, 2, np.nan]}, "row 2, .* missing"),
         ({"weights": [1, -1, 1]}, "row 1, .* weight is -1"),
         ({"x": []}, "no rows"),
+        ({"restarts": 2**21}, "limited to 4,194,304 parameters"),
+        (
+            {"model": L.mixture(F.multivariate_normal(), 2), "x": np.zeros((3, 1100))},
+            "limited to 524,288 statistics",
+        ),
         (
             {"model": L.censored(F.poisson()), "x": ef.Interval([1, 5], [2, 3])},
             "row 1, .*low ≤ high",

@@ -114,6 +114,21 @@ def test_a_collapse_is_named_and_a_prior_prevents_it():
     )
 
 
+@pytest.mark.parametrize("centre", [0, 7])
+def test_members_that_never_parted_do_not_win_because_the_rest_collapsed(centre):
+    with pytest.warns(ef.FitWarning, match="DEGENERATE"):
+        result = ef.em(NORMALS, centre + np.tile([-1.0, 1.0], 15))
+    assert np.isnan(result.params["mean"]).all()
+
+
+@pytest.mark.parametrize(("weights", "mean"), [([1, 0], [0, 3]), ([0.5, 0.5], [0, 1e4])])
+def test_a_member_with_no_rows_has_no_estimate(rng, weights, mean):
+    x, init = two_normals(rng), {"weights": weights, "mean": mean, "variance": [1, 1]}
+    with pytest.warns(ef.FitWarning, match="NOT_IDENTIFIED"):
+        found = ef.em(NORMALS, x, init=init).params
+    assert_close(flat(found), [1, x.mean(), np.nan, x.var(), np.nan], 1e-7)
+
+
 def test_a_family_of_two_functions(rng):
     gamma = ef.Family(
         lambda eta: ef.special.gammaln(eta[0] + 1) - (eta[0] + 1) * jnp.log(-eta[1]),
