@@ -31,7 +31,6 @@ rng = np.random.default_rng(0)
 DRAWS: dict[str, Callable[..., np.ndarray]] = {
     "gamma": lambda rng, shape: rng.gamma(2.3, 0.9, shape),
     "counts": lambda rng, shape: 1.0 + rng.poisson(1.7, shape),
-    "angles": lambda rng, shape: rng.vonmises(0.7, 2.9, shape),
     "claims": lambda rng, shape: rng.gamma(rng.poisson(2.3, shape), 0.6),
 }
 
@@ -284,6 +283,7 @@ def curved_normal(theta: Any, x: Any) -> Any:
 _costly = functools.partial(on_samples, shapes=COSTLY)
 _short = functools.partial(on_samples, shapes={size: COSTLY[size] for size in ("tiny", "many")})
 _on_counts = functools.partial(on_samples, data="counts", interfaces=ARRAYS)
+_MANY = {"many": COSTLY["many"]}  # for a call that is slow to compile at each size
 _GRID = np.linspace(1, 3, 13)
 
 CALLS = [
@@ -305,11 +305,12 @@ CALLS = [
     ),
     on_samples("compare", compared, ("NumPy", best_aic)),
     _costly("bootstrap, gamma", resampled("shape", GAMMA), ("NumPy", resampled_shapes), rtol=None),
-    _costly(
+    on_samples(
         "bootstrap, truncated Poisson",
         resampled("rate", POSITIVE),
         ("NumPy", resampled_positive_rates),
         data="counts",
+        shapes=_MANY,
         interfaces=ARRAYS,
         rtol=None,
     ),
@@ -317,24 +318,22 @@ CALLS = [
         "bootstrap, glm",
         lambda x: inference.bootstrap(regression(x), RESAMPLES).stderr["coef"],
         ("NumPy loop", their_bootstrap),
-        shapes=COSTLY,
+        shapes=_MANY,
         rtol=None,
     ),
     _short("goodness_of_fit, gamma", goodness(GAMMA), by_scipy(stats.gamma, loc=0)),
-    _costly("goodness_of_fit, normal", goodness(NORMAL), by_scipy(stats.norm), rtol=None),
+    _costly(
+        "goodness_of_fit, normal",
+        goodness(NORMAL),
+        by_scipy(stats.norm),
+        interfaces=ARRAYS,
+        rtol=None,
+    ),
     _on_counts(
         "goodness_of_fit, Poisson",
         goodness(POISSON),
         ("NumPy", poisson_goodness),
-        shapes=COSTLY,
-        rtol=None,
-    ),
-    _short(
-        "goodness_of_fit, von Mises",
-        goodness(F.von_mises()),
-        by_scipy(stats.vonmises, scale=1),
-        data="angles",
-        interfaces=ARRAYS,
+        shapes=_MANY,
         rtol=None,
     ),
     on_samples(
@@ -349,7 +348,12 @@ CALLS = [
         after_fit(lambda result: result.confint(method="profile")["shape"]),
         ("SciPy loop", shape_interval),
     ),
-    _costly("profile", after_fit(lambda r: inference.profile(r, "rate").values), interfaces=ARRAYS),
+    on_samples(
+        "profile",
+        after_fit(lambda result: inference.profile(result, "rate").values),
+        shapes=_MANY,
+        interfaces=ARRAYS,
+    ),
     on_numbers(
         "cramer_rao",
         lambda u: inference.cramer_rao(GAMMA, (u, -u), gamma_mean, 37),
@@ -388,7 +392,7 @@ CALLS = [
         ("NumPy", poisson_posterior),
         data="counts",
     ),
-    _costly(
+    _short(
         "posterior, quadrature",
         updated(GAMMA, PRIOR, "shape"),
         ("NumPy loop", gamma_on_a_grid),

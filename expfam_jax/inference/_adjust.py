@@ -24,7 +24,10 @@ def _adjusted(xp: Any, method: Method, p: Float[Any, "... tests"]) -> Float[Any,
         dependence = ((rank <= count) / rank).sum(-1, keepdims=True) if method == "by" else 1
         scaled = xp.where(rank <= count, ordered * (count * dependence / rank), np.inf)
         found = xp.minimum.accumulate(scaled[..., ::-1], -1)[..., ::-1]
-    return xp.where(xp.isnan(p), p, xp.take_along_axis(found, xp.argsort(order, -1), -1))
+    if xp is not np:
+        return xp.put_along_axis(p, order, found + 0 * ordered, -1, inplace=False)
+    np.put_along_axis(ordered, order, found + 0 * ordered, -1)
+    return ordered
 
 
 def adjust_pvalues(p: Any, method: Method = "bh", *, axis: int | None = None) -> Float[Array, "*b"]:

@@ -24,6 +24,8 @@ _TEAM = 16  # entries that share one proposal in each round after the first
 
 def key_data(seed: PRNGKeyArray | int) -> UInt32[Array, " words"]:
     """An integer seed or a JAX key, as plain numbers that can be sliced and padded like others."""
+    if not isinstance(seed, int | np.integer | np.ndarray | jax.Array):
+        raise TypeError(f"A seed must be an integer or a JAX key, not {type(seed).__name__}.")
     key = random.key(seed) if isinstance(seed, int | np.integer) else seed
     return key if key.dtype == np.uint32 else random.key_data(key)
 

@@ -10,7 +10,7 @@ from expfam_jax.core.mode import enter
 from expfam_jax.core.support import Circle, Points, untruncated
 from expfam_jax.plot._canvas import Numbers
 from expfam_jax.plot._members import POINTS
-from expfam_jax.plot._reading import Sample, quantiles
+from expfam_jax.plot._reading import Sample, count, quantiles
 
 _MOST_BARS = 100
 _HEAD = 40  # the values that get bars, where the tail of some counts would dwarf the rest
@@ -55,9 +55,9 @@ def _bulk(x: Numbers, weights: Numbers) -> tuple[float, float]:
     return near.min(), near.max()
 
 
-def _count(x: Numbers, weights: Numbers, span: float) -> int:
+def _bins(x: Numbers, weights: Numbers, span: float) -> int:
     """Freedman and Diaconis's number of bins, or Rice's where clusters make that too few."""
-    spread, root = np.ptp(quantiles(x, weights, [0.25, 0.75])), len(x) ** (1 / 3)
+    spread, root = np.ptp(quantiles(x, weights, [0.25, 0.75])), count(weights) ** (1 / 3)
     return round(np.clip(root * max(span / (2 * spread) if spread else 0, 2), 8, _MOST_BARS))
 
 
@@ -65,19 +65,19 @@ def _edges(x: Numbers, weights: Numbers, limits: tuple[float, float], bins: Any)
     if np.ndim(bins):
         return np.histogram_bin_edges(x, bins).astype(float)
     low, high = _bulk(x, weights)
-    count = _count(x, weights, high - low) if bins is None else bins
-    if not isinstance(count, int | np.integer) or count < 1:
+    bins = _bins(x, weights, high - low) if bins is None else bins
+    if not isinstance(bins, int | np.integer) or bins < 1:
         raise ValueError(f"bins must be a number of bins, or their edges, not {bins!r}.")
-    if _is_whole(x) and high - low < 1000 * count:  # or bins would hold unequal numbers of values
-        width = math.ceil((high - low + 1) / count)
+    if _is_whole(x) and high - low < 1000 * bins:  # or bins would hold unequal numbers of values
+        width = math.ceil((high - low + 1) / bins)
         return low - 0.5 + width * np.arange(math.ceil((high - low + 1) / width) + 1)
     if low == high:
         low, high = low - abs(low) / 10, high + abs(high) / 10
     # An end of the support that lies within a bin's width of the rows is an edge.
-    reach = (high - low) / count
+    reach = (high - low) / bins
     low = limits[0] if 0 < low - limits[0] < reach else low
     high = limits[1] if 0 < limits[1] - high < reach else high
-    return np.linspace(low, high, count + 1)
+    return np.linspace(low, high, bins + 1)
 
 
 def _is_whole(x: Numbers) -> bool:
@@ -112,7 +112,7 @@ def bars(rows: Sample, support: Any, bins: Any, log: bool | None) -> Bars:
         kept &= rows.x != limits[0]
     if not kept.any():
         raise ValueError("There are no rows to make a histogram of.")
-    x, weights = rows.x[kept], rows.weights[kept] / rows.weights.sum()
+    x, weights, total = rows.x[kept], rows.weights[kept], rows.weights.sum()
     infinite = np.isinf(rows.x).sum()
     if log and (discrete or x.min() <= 0):
         raise ValueError("log=True needs a continuous family, and rows above 0.")
@@ -121,7 +121,7 @@ def bars(rows: Sample, support: Any, bins: Any, log: bool | None) -> Bars:
         # A listed value may have been through float32.
         place -= (place > 0) & (x - values[place - 1] < values[place] - x)
         drawn = np.abs(values[place] - x) <= np.diff(values).min(initial=1) / 4
-        heights = np.bincount(place[drawn], weights[drawn], len(values))
+        heights = np.bincount(place[drawn], weights[drawn], len(values)) / total
         return Bars(None, heights, values, True, beyond=infinite + (~drawn).sum())
     if log is None:
         log = not discrete and not np.ndim(bins) and limits[0] >= 0 and is_skewed(x, weights)
@@ -129,7 +129,7 @@ def bars(rows: Sample, support: Any, bins: Any, log: bool | None) -> Bars:
         x, limits = np.log10(x), (-math.inf, math.inf)
         bins = np.log10(bins) if np.ndim(bins) else bins
     edges = _edges(x, weights, limits, bins)
-    heights = np.histogram(x, edges, weights=weights)[0] / np.diff(edges)
+    heights = np.histogram(x, edges, weights=weights)[0] / total / np.diff(edges)
     inside = (x >= edges[0]) & (x <= edges[-1])
     # Half of the points follow the rows, so that a narrow peak is not stepped over.
     middles = (np.arange(POINTS // 2) + 0.5) / (POINTS // 2)

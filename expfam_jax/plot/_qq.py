@@ -14,11 +14,8 @@ _EXTREMES = 100  # rows at each end of a long sample that are all drawn
 
 
 def positions(weights: Numbers) -> Numbers:
-    """The probabilities (i − ½) / n, for all n ranks or for some that crowd towards the ends.
-
-    Whole weights count as repeats of their rows.
-    """
-    n = weights.sum() if (weights == weights.round()).all() else len(weights)
+    """The probabilities (i − ½) / n, for all n ranks or for some that crowd towards the ends."""
+    n = _reading.count(weights)
     if n <= POINTS:
         return (np.arange(n) + 0.5) / n
     steps = (POINTS // 2 - _EXTREMES) // 2

@@ -137,6 +137,11 @@ def sample(result: Any, x: Any, weights: Any, data: Any) -> Sample:
     return Sample(values, np.broadcast_to(weights, len(values)), names)
 
 
+def count(weights: Numbers) -> float:
+    """Of the rows. Whole weights count as repeats of theirs."""
+    return weights.sum() if (weights == weights.round()).all() else len(weights)
+
+
 def quantiles(x: Numbers, weights: Numbers, q: Any) -> Numbers:
     """The least x at which the share of the weight reaches each q."""
     if weights.min() == weights.max():

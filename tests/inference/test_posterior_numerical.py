@@ -55,6 +55,17 @@ def test_a_users_family_at_the_edge_of_its_domain(precision):
     assert_allclose(result.credible_interval()["eta"], -rate.ppf(ENDS[::-1]), rtol)
 
 
+def test_a_batch_mixes_tame_posteriors_with_skewed_and_failed_ones():
+    family, rows = ef.Family(lambda eta: -jnp.log(-eta), lambda x: x), np.array([[500], [12], [1]])
+    with pytest.warns(ef.FitWarning):
+        result = posterior(
+            family, ef.Prior(1.0, 0), [[2], [2], [2], [np.inf]], weights=np.r_[rows, [[1]]]
+        )
+    ends = result.credible_interval()["eta"]
+    assert_allclose(ends[:3], -stats.gamma(rows + 1, scale=0.5 / rows).ppf(ENDS[::-1]), 1e-8)
+    assert np.isnan(ends[3]).all()
+
+
 def test_a_narrow_bent_ridge_beside_the_edge_is_followed():
     def log_density(z):
         across = z[1] - z[0] ** 2

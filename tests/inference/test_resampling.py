@@ -248,6 +248,22 @@ def test_samples_that_are_too_many_or_too_long_are_refused_at_once():
             goodness_of_fit(ef.fit(F.gamma(), x, weights=weight), x, weights=weight, n=9999)
     with pytest.raises(ValueError, match="past the limit"):
         bootstrap(ef.fit(F.gamma(), x, weights=1e12))
+    with pytest.raises(ValueError, match=r"past the limit of 1\.07e\+09"):
+        goodness_of_fit(ef.fit(F.tweedie(1.5), x, weights=1e6), x, weights=1e6)
+    with pytest.raises(TypeError, match="integer or a JAX key"):
+        bootstrap(ef.fit(F.gamma(), x), seed=np.random.default_rng(0))
+
+
+def test_samples_of_new_lengths_compile_nothing(rng, caplog):
+    def resample(length):
+        result = ef.fit(F.gamma(), x := rng.gamma(2, size=length))
+        return bootstrap(result, 39).confint(), goodness_of_fit(result, x, n=39)
+
+    resample(20)
+    with jax.log_compiles():
+        for length in (21, 37, 60):
+            resample(length)
+    assert "Compiling" not in caplog.text
 
 
 def test_turns_that_cut_through_a_fits_resamples_keep_its_statistic(rng, monkeypatch):

@@ -32,6 +32,14 @@ def test_the_density_and_its_histogram(ax, precision):
     np.testing.assert_allclose(heights, np.histogram(inside, edges, density=True)[0])
 
 
+def test_a_tally_has_the_bins_of_its_rows(ax):
+    result, weights = ef.fit(normal, X), 50 * (np.arange(60) % 3)
+    ef.plot.density(result, X, weights=weights, ax=ax)
+    ef.plot.density(result, X.repeat(weights), ax=ax)
+    for tallied, repeated in zip(*(bars.get_data() for bars in ax.patches), strict=True):
+        np.testing.assert_allclose(tallied, repeated)
+
+
 @pytest.mark.parametrize(("shift", "scale"), [(0, 1e-8), (0, 1e8), (1e9, 1)])
 def test_units_do_not_change_a_picture(ax, shift, scale):
     plain, x = ef.fit(normal, X), shift + scale * X

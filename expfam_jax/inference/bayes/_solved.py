@@ -37,6 +37,7 @@ Method = Literal["exact", "quadrature", "laplace"]
 _Way = Method | Literal["fixed"]  # quadrature that splits no panel
 
 _QUADRATURE_COST = 2**16  # so that each fit is a block, and waits for no other's panels
+_FEW_ROWS = 10  # whose posterior is seldom tame enough for fixed panels, so those are not compiled
 
 
 class Solved(NamedTuple):
@@ -79,7 +80,8 @@ def each(
         cost = _cost(way, targets) * times
         return map_fits(mode, _each, fits, cost=cost, static=(function, way, static))
 
-    if method != "quadrature" or not targets.is_concave or mode.traced or mode.split:
+    may_be_tame = method == "quadrature" and targets.is_concave and not (mode.traced or mode.split)
+    if not (may_be_tame and (targets.mass > _FEW_ROWS).any()):
         return run(method, targets, *others)
     # A concave log-density has nothing to hide beyond the panels about its mode.
     found = run("fixed", targets, *others)

@@ -109,7 +109,10 @@ class Power:
 
         def draw(key: PRNGKeyArray, size: int) -> Weighted:
             shares = _log_shares(key, self.shape, (size, len(x)), x)
-            return unit * jnp.exp((log_total + shares) / power), 0.0
+            if self.power is None:  # a small shape would overflow the one factor
+                return unit * jnp.exp((log_total + shares) / power), 0.0
+            # The last factor is computed once for a whole block of samples.
+            return unit * (jnp.exp(log_total / power) * jnp.exp(shares / power)), 0.0
 
         return _of_rows(draw, rows)
 

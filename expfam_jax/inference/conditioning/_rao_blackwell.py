@@ -20,6 +20,7 @@ from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.status import Status, warn_of_failures
 from expfam_jax.inference.conditioning import _reading
 from expfam_jax.inference.conditioning._catalogue import conditioner
+from expfam_jax.inference.conditioning._continuous import Normal, Power
 from expfam_jax.inference.conditioning._lattice import Lattice
 from expfam_jax.inference.conditioning._law import (
     MOST_OUTCOMES,
@@ -142,11 +143,13 @@ def _over_law(
             f"{draws:,} draws of {drawn:,} numbers each are past the limit of {_MOST_DRAWN:,} in "
             "all. Lower draws=, which raises the Monte Carlo error."
         )
+    # These laws only rescale their noise, so a block of samples draws it once.
+    sharing = 8 if isinstance(law_of, Normal | Power) else 1
     return map_fits(
         mode,
         _block,
         fits,
-        cost=drawn * (size if ways[1] else _SUMMED_AT_ONCE) + table,
+        cost=drawn * (size if ways[1] else _SUMMED_AT_ONCE) // sharing + table,
         static=(estimator, law_of, rows, size, ways),
         shared=(key, np.int32(draws)),
     )

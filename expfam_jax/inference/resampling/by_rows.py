@@ -95,8 +95,8 @@ class Samples(NamedTuple):
         )
 
 
-def sizes_of(fits: FitResult, count: int) -> Int[np.ndarray, " fits"]:
-    """The rows in each fit's samples, if `count` of those can be drawn."""
+def sizes_of(fits: FitResult, count: int, work: int = 1) -> Int[np.ndarray, " fits"]:
+    """The rows in each fit's samples, if `count` of those can be drawn and given such `work`."""
     if fits.family.definition.exposure:
         raise TypeError(f"The rows of {fits.family!r} cannot be drawn without their trials.")
     numbers = fits.n * float(math.prod(fits._fit.frame.shift.shape[1:]))
@@ -105,7 +105,7 @@ def sizes_of(fits: FitResult, count: int) -> Int[np.ndarray, " fits"]:
             f"A sample that is drawn whole is limited to {_LONGEST:,} numbers, and one has "
             f"{numbers.max():,.0f}."
         )
-    require_few_draws(count * float(np.maximum(numbers, _LEAST_SIZE).sum()))
+    require_few_draws(count * float(np.maximum(numbers, _LEAST_SIZE).sum()), work)
     return np.rint(fits.n).astype(int)
 
 

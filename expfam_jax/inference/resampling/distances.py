@@ -87,17 +87,16 @@ def _by_piece(
 ) -> list[_Rows]:
     """`_log_tails` of the rows in this `way`, or else their log-densities."""
     definition = refits.family.definition
-    width = 256 if way is _from_one_integral and not definition.support.discrete else 16  # type: ignore[union-attr]
-    width = 1 if way is _one_by_one else width
+    shares_work = way is _from_one_integral and not definition.support.discrete  # type: ignore[union-attr]
+    width = 1 if way is _one_by_one else 256 if shares_work else 16
     cost = width * max(tails.WORK, x[0].size ** 2, definition.row_work)
     if way in (_from_one_integral, _one_by_one) or definition.summed:
         cost = 16 * measure.WORK * max(definition.row_work // 16, 1)
     sample, first, filled = pieces(sizes, width)
 
     def gather(source: PyTree, sample: np.ndarray, first: np.ndarray, last: np.ndarray) -> Any:
-        return *pick(source, sample), x[
-            np.minimum(first[:, None] + np.arange(width), last[:, None])
-        ]
+        rows = np.minimum(first[:, None] + np.arange(width), last[:, None])
+        return *pick(source, sample), x[rows]
 
     found = map_fits(
         mode,
@@ -112,11 +111,20 @@ def _by_piece(
     return [part[filled].astype(float, copy=False) for part in found]
 
 
+def _has_plain_tails(definition: Definition) -> bool:
+    return bool(definition.log_tails) or measure.listed(definition.support) is not None  # type: ignore[arg-type]
+
+
+def work(statistic: Statistic, definition: Definition) -> int:
+    """About how many times as long a row takes as with closed forms."""
+    is_plain = statistic == "spread" or _has_plain_tails(definition)
+    return max(definition.row_work, 1 if is_plain else 16)
+
+
 def _tails_of(mode: Mode, refits: FitResult, x: _Rows, sizes: _Sizes) -> list[_Rows]:
     """An integral for each row is slow to compile and to run, so it is the last resort."""
-    definition = refits.family.definition
-    is_plain = definition.log_tails or measure.listed(definition.support) is not None  # type: ignore[arg-type]
-    found = _by_piece(mode, refits, x, sizes, _plainly if is_plain else _from_one_integral)
+    way = _plainly if _has_plain_tails(refits.family.definition) else _from_one_integral
+    found = _by_piece(mode, refits, x, sizes, way)
     lost = np.flatnonzero(np.isnan(found[0] + found[1]))
     sample = sizes.cumsum().searchsorted(lost, "right")
     if (usable := has_supremum(refits)[sample]).any():
@@ -132,10 +140,8 @@ def _tails_of_ties(mode: Mode, refits: FitResult, x: _Rows, sizes: _Sizes) -> li
     begins, is_new = sizes.cumsum() - sizes, np.r_[True, x[1:] != x[:-1]]
     is_new[begins] = True
     first = np.flatnonzero(is_new)
-    ties, values = (
-        np.diff(first, append=len(x)),
-        np.diff(first.searchsorted(np.append(begins, len(x)))),
-    )
+    ties = np.diff(first, append=len(x))
+    values = np.diff(first.searchsorted(begins), append=len(first))
     lower, upper, own = _tails_of(mode, refits, x[first], values)
     before = (ranks(ties) + 0.5) / ties.repeat(ties)
     return [

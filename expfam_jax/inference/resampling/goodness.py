@@ -132,7 +132,7 @@ def goodness_of_fit(
         fits, chosen = flat_fits(result, has_supremum(result) & (result.n > 0))
         numbers = np.full((2, result.status.size), np.nan, mode.dtype)
         if len(chosen):
-            sizes = sizes_of(fits, job.count + 1)
+            sizes = sizes_of(fits, job.count + 1, distances.work(statistic, family.definition))
             observed = _observed(sample, chosen, sizes)
             if isinstance(family.support, Circle):
                 observed = within_half_a_turn(observed)

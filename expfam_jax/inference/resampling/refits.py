@@ -79,10 +79,11 @@ def begin(
         yield Job(mode, int(n), np.random.default_rng(key.tolist()), len(key), bar)
 
 
-def require_few_draws(numbers: float) -> None:
-    if numbers > _MOST_DRAWN:
+def require_few_draws(numbers: float, work: int = 1) -> None:
+    """Each number takes `work` times as long as a plain one."""
+    if numbers > (limit := _MOST_DRAWN / work):
         raise ValueError(
-            f"The resamples would hold {numbers:.3g} numbers, past the limit of {_MOST_DRAWN:.3g}. "
+            f"The resamples would hold {numbers:.3g} numbers, past the limit of {limit:.3g}. "
             "Lower n, or take a part of the batch at a time."
         )
 
