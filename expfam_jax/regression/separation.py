@@ -96,7 +96,10 @@ class _Simplex(NamedTuple):
 
     @property
     def length(self) -> Float[Array, ""]:
-        return add_along(self.standing * _lengths(self.vectors), 0)
+        """Of the ray, magnified as its rounding is where the basis is all but dependent."""
+        lengths = _lengths(self.vectors)
+        magnified = 1 + add_along(~self.standing * lengths, 0) / 32
+        return add_along(self.standing * lengths, 0) * magnified
 
 
 def _seek(
