@@ -12,7 +12,8 @@ from jax import lax
 from jaxtyping import Array, Float, PyTree
 
 Params = dict[str, Array]
-Kind = Literal["shift", "scale", "affine"]
+Kind = Literal["shift", "scale", "scale by least", "scale by greatest", "affine"]
+SCALINGS = ("scale", "scale by least", "scale by greatest")
 
 
 class Frame(NamedTuple):
@@ -37,6 +38,7 @@ class Centring(NamedTuple):
 
     Attributes:
         kind: the changes under which the family is closed; or a tuple, with one for each column.
+            The scale is the data's mean, or the end of their range that rules the mean of T.
         params: `(params, shift, scale)` to its named parameters.
         statistic: `(mean T, shift, scale)` to its mean T.
         location: named parameters to a typical observation.
@@ -79,7 +81,11 @@ def _frame(kind: Kind | None, centre: Array, low: Array, high: Array) -> Frame:
     if kind == "affine":
         shift, scale = centre, jnp.where(high > low, high - low, jnp.abs(centre))
     else:
-        # The least value must not underflow once it is divided.
+        # No value may underflow or overflow once it is divided.
         headroom = 2.0 ** (jnp.finfo(centre.dtype).maxexp - 8)
+        if kind == "scale by least":
+            centre = jnp.where((low > 0) & (low < high), jnp.maximum(low, high / headroom), centre)
+        elif kind == "scale by greatest":
+            centre = jnp.where(low < high, high, centre)
         shift, scale = zero, jnp.where(low > 0, jnp.minimum(centre, low * headroom), centre)
     return Frame(shift, jnp.where(scale > 0, scale, 1))

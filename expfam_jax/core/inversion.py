@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from expfam_jax.core import search
-from expfam_jax.core.centring import Frame, Params
+from expfam_jax.core.centring import SCALINGS, Frame, Params
 from expfam_jax.core.curves import objective
 from expfam_jax.core.definition import (
     Defined,
@@ -29,14 +29,21 @@ from expfam_jax.core.gradients import gate, nan_unless, select
 from expfam_jax.core.problem import Problem, Solution, publish
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
+from expfam_jax.numerics.slopes import with_slope
 
 DEFAULT_MAX_ITER = 500
+_AIM = 1e-5  # standard errors: how near a search in float64 goes, whatever rounding it accepts
 _LEAST_COUNT = 25  # smaller samples are held to this one's tolerance, so that probes stay short
 
 
 def default_tol(dtype: np.dtype) -> float:
-    """The most rounding error that a converged fit may hold, in standard errors."""
+    """The most rounding, in standard errors, for an inner fit or under a loose bound on it."""
     return 1e-3 if dtype.itemsize == 8 else 0.05
+
+
+def promised_tol(dtype: np.dtype) -> float:
+    """The same for `fit`, whose bound on the rounding is nearly attained."""
+    return _AIM if dtype.itemsize == 8 else default_tol(dtype)
 
 
 def settings(dtype: np.dtype, tol: float | None, max_iter: int) -> tuple[Any, Any]:
@@ -52,6 +59,11 @@ def settings(dtype: np.dtype, tol: float | None, max_iter: int) -> tuple[Any, An
 def tolerance(tol: ArrayLike, count: Float[Array, " fits"]) -> Float[Array, " fits"]:
     """`tol` standard errors, as a Newton decrement."""
     return lax.rsqrt(jnp.maximum(count, _LEAST_COUNT)) * tol
+
+
+def polish(tol: ArrayLike) -> Array:
+    """The share of that tolerance to which a search goes on."""
+    return jnp.minimum(_AIM / tol, 1)
 
 
 def expansion_work(definition: Definition, layout: Layout) -> int:
@@ -167,8 +179,20 @@ def _joined(columns: Columns, parts: list[Solution]) -> Solution:
     )
 
 
+def _with_rounded_rows(
+    definition: Definition, target: PyTree, size: PyTree, frame: Frame
+) -> PyTree:
+    """Division by a frame's scale rounds each row, which log x feels however small it is."""
+    if (centring := definition.full.centring) is None or centring.kind not in SCALINGS:
+        return size
+    one = jnp.ones_like(frame.scale)
+    felt = with_slope(lambda scale: centring.statistic(target, 0 * one, scale), one)[1]
+    return jax.tree.map(lambda s, f: jnp.maximum(s, jnp.abs(f) * (frame.scale != 1)), size, felt)
+
+
 def _solve_whole(problem: Problem, tol: ArrayLike, max_iter: ArrayLike) -> Solution:
-    problem = problem._replace(family=Framed(problem.family, problem.frame))
+    size = each_fit(_with_rounded_rows, problem.family, problem.target, problem.size, problem.frame)
+    problem = problem._replace(family=Framed(problem.family, problem.frame), size=size)
     family, target, size, frame, low, high, count = problem
     definition, usable = family.definition, count > 0
     allowed = tolerance(tol, count)
@@ -179,7 +203,7 @@ def _solve_whole(problem: Problem, tol: ArrayLike, max_iter: ArrayLike) -> Solut
         found = each_fit(_by_closed_form, family, target, size, frame, allowed)
     else:
         found = (search.on_curve if definition.curve else search.in_full)(
-            problem, usable & ~on_edge, allowed, max_iter
+            problem, usable & ~on_edge, allowed, polish(tol), max_iter
         )
     overflowed = (found.status == Status.CONVERGED) & ~each_fit(_is_in_range, family, found)
     found = found._replace(status=jnp.where(overflowed, Status.IMPRECISE, found.status))

@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from expfam_jax.core import steps
+from expfam_jax.core.probes import passes_probes
 from expfam_jax.core.steps import Expansion, Iterate
 from expfam_jax.numerics.linalg import Matrix, Vector, columns, diagonal, entrywise, every, inverse
 
@@ -24,8 +25,7 @@ _HASTY_STREAK = 12  # such moves, after which a hasty search gives up
 _STRAGGLERS = 1 / 6  # the share of a block that it gives up on sooner
 _LONG_RUN = 200  # a run that was cut off sooner may only have had far to go
 _CRAMPED = 0.1  # a step this short that leaves the domain has met a wall
-_PROBE = 4.0  # the length of the closing probe, in tolerances
-_LONGEST_PROBE = 0.05  # over a longer one, a skewed family's gradient is not linear
+_POLISH = 0.01  # the share of a tolerance to go on to, by default and where a bend has cut it
 
 
 class Outcome(NamedTuple):
@@ -66,6 +66,7 @@ class _State(NamedTuple):
     longest_fading: Int[Array, " fits"]
     vanishing: Int[Array, " fits"]  # moves in a row over which a small decrement faded with it
     blocked: Vector
+    shifting: Bool[Array, " fits"]  # no whole step has left the variances alone since they changed
 
 
 @jax.tree_util.register_dataclass
@@ -84,6 +85,7 @@ class _Rules:
     convex: bool = dataclasses.field(default=False, metadata={"static": True})
     poles: bool = dataclasses.field(default=False, metadata={"static": True})
     hasty: bool = dataclasses.field(default=False, metadata={"static": True})
+    wary: bool = dataclasses.field(default=False, metadata={"static": True})
 
 
 def _begin(rules: _Rules, start: Vector, active: Bool[Array, " fits"]) -> _State:
@@ -92,9 +94,9 @@ def _begin(rules: _Rules, start: Vector, active: Bool[Array, " fits"]) -> _State
     zeros, far = entrywise(jnp.zeros_like, start), zero + jnp.inf
     blank = Expansion(zero, zeros, columns(lambda unit: unit, start), zero)
     blank = blank._replace(gradient_size=zeros if rules.gradient_size is None else None)
-    origin = Iterate(start, blank, zeros, far, zero)
+    origin = Iterate(start, blank, zeros, far, zero, zeros)
     counts = count, count, count, count
-    return _State(origin, active, zero + 0.5, rules.tolerance, far, spent, *counts, none)
+    return _State(origin, active, zero + 0.5, rules.tolerance, far, spent, *counts, none, zero > 0)
 
 
 def _propose(state: _State) -> tuple[Float[Array, " fits"], Vector]:
@@ -129,9 +131,20 @@ def _trial(rules: _Rules, objective: Callable[[Vector], Expansion], state: _Stat
     growth = jnp.where(moved, 0.8 / jnp.maximum(1 - lax.rsqrt(ratio), 0.2), 0.25)
     progress = (decrement < 0.9 * state.least_decrement) | moved & (length * decrement > 1e-4)
     idle, n_iter = jnp.where(progress, 0, state.idle + 1), state.n_iter + state.active
-    polished = (decrement <= jnp.maximum(rules.polish * target, noise)) | ~progress
+    polish = jnp.where(target < rules.tolerance, jnp.minimum(rules.polish, _POLISH), rules.polish)
+    polished = (decrement <= jnp.maximum(polish * target, noise)) | ~progress
     drowned = (noise > target) & (decrement <= 30 * noise)
-    stop = ((decrement <= target) & polished) | drowned | jnp.isinf(decrement)
+    vanishing = (state.vanishing + vanishes) * (vanishes | ~moved)
+    if rules.convex:  # leave a runaway while its Hessian still has digits to say where it goes
+        clear = 1e4 if noise.dtype.itemsize == 8 else 200
+        near_bound = decrement <= jnp.minimum(clear * noise, 4 * rules.tolerance)
+        drowned |= (vanishing > _STREAK) & near_bound
+    shifting = state.shifting
+    if rules.wary:
+        telling = state.active & ~first
+        steady = steps.is_steady(old, new)
+        shifting = jnp.where(telling & (share == 1), ~steady, shifting | moved & ~steady)
+    stop = ((decrement <= target) & polished & ~shifting) | drowned | jnp.isinf(decrement)
     stop |= rules.hasty & (fading >= _HASTY_STREAK)
     blocked = None
     if rules.suspects is not None:
@@ -149,8 +162,9 @@ def _trial(rules: _Rules, objective: Callable[[Vector], Expansion], state: _Stat
         idle=idle,
         fading=fading,
         longest_fading=jnp.maximum(state.longest_fading, fading),
-        vanishing=(state.vanishing + vanishes) * (vanishes | ~moved),
+        vanishing=vanishing,
         blocked=blocked,
+        shifting=shifting,
     )
 
 
@@ -159,13 +173,10 @@ def _conclude(
 ) -> Outcome:
     last, cut_off = state.current, state.n_iter >= rules.max_iter
     inverted = inverse(last.at.hessian, rules.free)
-    rounding = steps.gradient_rounding(last.point, last.at, rules.gradient_size)
-    length = jnp.minimum(_PROBE * state.tolerance, _LONGEST_PROBE)
-    # Skew would pass for rounding, so where rounding leaves room the probe is shorter.
-    length = jnp.clip(1e3 * last.noise, length / 16, length)
-    resolved = steps.probe(probed, last, inverted, rules.free, rounding, length) if probed else True
+    known = last, inverted, rules.free, rules.gradient_size, state.tolerance
+    resolved = passes_probes(probed, *known) if probed else True
     resolved = lax.optimization_barrier(resolved & (last.noise <= state.tolerance))
-    converged = resolved & (last.decrement <= state.tolerance)
+    converged = resolved & (last.decrement <= state.tolerance) & ~state.shifting
     # The probe has vouched for the quadratic model, so its last step needs no evaluation.
     finish = converged & (last.decrement <= rules.polish * state.tolerance)
     return Outcome(
@@ -201,8 +212,9 @@ def minimize(
     convex: bool = True,
     poles: bool = False,
     probe: bool = True,
-    polish: ArrayLike = 0.01,
+    polish: ArrayLike = _POLISH,
     hasty: bool = False,
+    wary: bool = False,
     suspects: Vector | None = None,
     n_iter: Int[ArrayLike, " #fits"] = 0,
     ceiling: Float[Array, " fits"] | None = None,
@@ -217,7 +229,8 @@ def minimize(
     If it may have `poles`, no coordinate's slope or curvature may leap, as for a convex one.
     Without the closing `probe`, the caller must vouch for the answer. Where rounding allows, a run
     goes on to the share `polish` of its tolerance; in float32, to the rounding. A `hasty` search
-    leaves runaways unfinished, so that they do not hold up the block.
+    leaves runaways unfinished, so that they do not hold up the block. A `wary` one goes on until
+    the variances settle, for a faint coordinate can be far from its end under a tiny decrement.
 
     The rest serves `walls.minimize`: `n_iter` trials are spent already, and a start whose value is
     above `ceiling` counts as outside the domain.
@@ -225,7 +238,7 @@ def minimize(
     objective = jax.jit(objective)  # so that the probe does not trace it again
     polish = polish if tolerance.dtype.itemsize == 8 else 0.0
     numbers = gradient_size, free, tolerance, max_iter, polish, n_iter, suspects, ceiling
-    rules = _Rules(*numbers, convex, poles, hasty)
+    rules = _Rules(*numbers, convex, poles, hasty, wary)
 
     def goes_on(state: _State) -> Bool[Array, ""]:
         if not hasty:

@@ -1,10 +1,12 @@
 """Fits that have no closed form: running Newton's method, and reading how it ended."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, PyTree
 
 from expfam_jax.core import curves, newton, walls
@@ -12,7 +14,7 @@ from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, Framed, Layout, each_fit, expand, to_vectors
 from expfam_jax.core.gradients import nan_unless, select
 from expfam_jax.core.problem import Problem, Solution, publish
-from expfam_jax.core.start import choose_start, declared_start, find_anchor
+from expfam_jax.core.start import FixedStart, choose_start, declared_start, find_anchor
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
 from expfam_jax.numerics.linalg import Vector, entrywise
@@ -36,6 +38,28 @@ def _runaway_limit(run: newton.Outcome, unit: Vector, count: Array) -> tuple[Vec
 
     stride = entrywise(running, run.point, run.step, linalg.diagonal(run.hessian), unit)
     return entrywise(limit, run.point, stride, run.variance, unit), stride
+
+
+def _without_free_signs(
+    value: Callable[[Vector], Array], run: newton.Outcome, free: Vector, limit: Vector
+) -> Vector:
+    """NaN for an infinite limit, unless every way to the supremum is shown to have its sign.
+
+    Those ways are the d with ⟨a, d⟩ ≥ 0 for each outcome that dies out, where a = t − T. For the
+    column u of the inverse Hessian, the entry of d is Σ p ⟨a, u⟩ ⟨a, d⟩. So its sign is fixed if
+    u is itself such a way, which a long stride along it shows.
+    """
+    listed, point, limits = isinstance(limit, list), linalg.stack(run.point), linalg.stack(limit)
+    inverted = linalg.stack(linalg.inverse(run.hessian, free))
+    length = run.decrement * (3000 if point.dtype.itemsize == 8 else 400)
+
+    def rises(k: Array) -> Array:
+        far = point + inverted[k] * (jnp.sign(limits[k]) * length * lax.rsqrt(inverted[k, k]))
+        return value(list(far) if listed else far) > run.value + 0.05
+
+    unsure = lax.map(rises, jnp.arange(len(point))) & jnp.isinf(limits) & run.bounded
+    limits = jnp.where(unsure, jnp.nan, limits)
+    return list(limits) if listed else limits
 
 
 def status_of(run: newton.Outcome) -> Array:
@@ -82,7 +106,9 @@ def _finish(problem: Problem, found: Solution, tolerance: Array) -> Solution:
     return found._replace(status=status, params=params, eta=eta)
 
 
-def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLike) -> Solution:
+def in_full(
+    problem: Problem, active: Array, tolerance: Array, polish: Array, max_iter: ArrayLike
+) -> Solution:
     family, definition = problem.family, problem.family.definition
     layout, t = Layout.of(problem.target, batch_ndim=1), to_vectors(problem.target)
     (start, trusted, free, unit), size = _begin(problem, layout), to_vectors(problem.size)
@@ -93,17 +119,21 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
         gradient = entrywise(jnp.subtract, gradient, t)
         return newton.Expansion(value - linalg.dot(eta, t), gradient, hessian, terms)
 
+    def partition(eta: Vector) -> Array:
+        return each_fit(Definition.A, family, layout.from_vectors(eta))
+
     minimize = functools.partial(
-        newton.minimize, objective, gradient_size=size, tolerance=tolerance, max_iter=max_iter
+        newton.minimize,
+        objective,
+        gradient_size=size,
+        tolerance=tolerance,
+        polish=polish,
+        max_iter=max_iter,
     )
     if definition.steep and (definition.minimal or definition.summed):
         run, on_wall = minimize(start, free=free, active=active), jnp.zeros_like(active)
         point = run.point
     else:
-
-        def partition(eta: Vector) -> Array:
-            return each_fit(Definition.A, family, layout.from_vectors(eta))
-
         run, on_wall = walls.minimize(minimize, partition, start, free, active, tolerance)
         limit = entrywise(
             lambda p, s, held: jnp.where(held, 0, p + s), run.point, run.step, run.blocked
@@ -123,17 +153,30 @@ def in_full(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLi
         if is_discrete:  # no probability exceeds 1
             run = run._replace(bounded=run.bounded | constant & (left < 1e-3))
         no_mle = run.runaway & (constant | run.bounded & (left < 0.1))
-        limits = map(layout.from_vectors, _runaway_limit(run, unit, problem.mass))
+        limit, stride = _runaway_limit(run, unit, problem.mass)
+        if layout.size > 1 and definition.steep and (is_discrete or definition.support is None):
+            limit = lax.cond(
+                (no_mle & run.bounded).any(),
+                lambda: _without_free_signs(
+                    lambda eta: partition(eta) - linalg.dot(eta, t), run, free, limit
+                ),
+                lambda: limit,
+            )
+        limits = map(layout.from_vectors, (limit, stride))
         eta, drift = select(no_mle, tuple(limits), (eta, drift))
         value = jnp.where(no_mle & ~run.bounded, jnp.nan if is_discrete else -jnp.inf, value)
-        started = jnp.isfinite(run.decrement) | trusted & jnp.isfinite(run.value)
+        # A sum is NaN where its rounding is hopeless, and a start's formula is not to blame.
+        by_formula = definition.summed and not isinstance(definition.start, FixedStart | None)
+        started = jnp.isfinite(run.decrement) | trusted & (jnp.isfinite(run.value) | by_formula)
         status = jnp.where(no_mle, Status.NO_MLE, jnp.where(started, status, Status.MAX_ITER))
         (value, eta), n_iter = nan_unless(started, (value, eta)), n_iter * started
     found = Solution(status, n_iter, local, drift, layout.from_vectors(free), value, {}, eta)
     return _finish(problem, found, tolerance)
 
 
-def on_curve(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayLike) -> Solution:
+def on_curve(
+    problem: Problem, active: Array, tolerance: Array, polish: Array, max_iter: ArrayLike
+) -> Solution:
     """The maximum that is reached by climbing from the curve's `init`."""
     family, target, size, _, low, high, count = problem
     curve = family.definition.curve
@@ -150,6 +193,7 @@ def on_curve(problem: Problem, active: Array, tolerance: Array, max_iter: ArrayL
         tolerance=tolerance,
         max_iter=max_iter,
         convex=False,
+        polish=polish,
     )
     started, settled = jnp.isfinite(run.decrement), count * run.decrement**2 < 1e-6
     no_mle = run.runaway & run.bounded & settled

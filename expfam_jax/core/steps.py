@@ -5,11 +5,9 @@ the minimum in standard deviations of one observation. So no test depends on uni
 matrices are those of `linalg`, with the batch on the last axis.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from expfam_jax.numerics.linalg import (
@@ -40,6 +38,7 @@ class Iterate(NamedTuple):
     step: Vector
     decrement: Float[Array, " fits"]  # infinite outside the domain
     noise: Float[Array, " fits"]  # the part of the decrement that rounding can explain
+    variance: Vector  # the diagonal of the Hessian's inverse
 
 
 def along(point: Vector, step: Vector, share: ArrayLike) -> Vector:
@@ -63,9 +62,15 @@ def examine(point: Vector, at: Expansion, free: Vector, gradient_size: Vector) -
     step = entrywise(jnp.negative, times(inverted, at.gradient))
     decrement = jnp.sqrt(jnp.abs(dot(step, at.gradient)))
     rounding = gradient_rounding(point, at, gradient_size)
-    noise = jnp.sqrt(dot(entrywise(jnp.multiply, rounding, diagonal(inverted)), rounding))
+    variance = diagonal(inverted)
+    noise = jnp.sqrt(dot(entrywise(jnp.multiply, rounding, variance), rounding))
     inside = jnp.isfinite(at.value + noise + decrement)
-    return Iterate(point, at, step, jnp.where(inside, decrement, jnp.inf), noise)
+    return Iterate(point, at, step, jnp.where(inside, decrement, jnp.inf), noise, variance)
+
+
+def is_steady(old: Iterate, new: Iterate) -> Bool[Array, " fits"]:
+    """Whether a step left every variance about as it was."""
+    return every(entrywise(lambda a, b: jnp.abs(b - a) <= 0.1 * a, old.variance, new.variance))
 
 
 def judge(
@@ -111,48 +116,3 @@ def judge(
     quadratic = (ratio > 0.5) & (ratio < 2) & (slope < 0.5 * unit) & every(nearby)
     accept = connected & (descends | quadratic & (below_a_tangent <= slack + 64 * eps**0.5))
     return accept & jnp.isfinite(new.decrement), ratio
-
-
-def probe(
-    objective: Callable[[Vector], Expansion],
-    last: Iterate,
-    inverted: Matrix,
-    free: Vector,
-    rounding: Vector,
-    length: Float[Array, " fits"],
-) -> Bool[Array, " fits"]:
-    """Whether the gradient follows the Hessian over a short move in every coordinate.
-
-    This measures what no formula can know of a user's function: rounding inside it that drowns
-    the move, or a Hessian that is wrong. A coordinate that is not free must already be solved,
-    and sharply enough to show that it is redundant and not merely ill-conditioned.
-    """
-
-    def change(free: Array, variance: Array, covariance: Array) -> Array:
-        # With these signs the move runs along the flattest direction, where rounding harms most.
-        size = jnp.where(free, length * lax.rsqrt(len(inverted) * variance), 0)
-        return jnp.where(covariance < 0, -size, size)
-
-    wanted = entrywise(change, free, diagonal(inverted), inverted[0])
-    move = times(inverted, wanted)
-    there = objective(along(last.point, move, 1))
-    expected = entrywise(lambda here, far: (here + far) / 2, wanted, times(there.hessian, move))
-    missed = along(along(there.gradient, last.at.gradient, -1), expected, -1)
-    # In float32 a Hessian that changes much over the move is more likely noisy than skewed.
-    bend = 0.5 if length.dtype.itemsize == 8 else 0.15
-    follows = entrywise(
-        lambda m, w, e: (jnp.abs(m) <= 0.25 * jnp.abs(w)) & (jnp.abs(e - w) <= bend * jnp.abs(w)),
-        missed,
-        wanted,
-        expected,
-    )
-
-    def is_solved(residual: Array, rounding: Array, curvature: Array) -> Array:
-        scale = jnp.sqrt(jnp.abs(curvature))
-        allowed = 16 * (rounding + last.noise * scale)
-        sharp = (allowed <= 4 * jnp.finfo(scale.dtype).eps ** 0.5 * scale) | (curvature == 0)
-        return sharp & (jnp.abs(residual) <= allowed)
-
-    residual = along(last.at.gradient, times(last.at.hessian, last.step), 1)
-    solved = entrywise(is_solved, residual, rounding, diagonal(last.at.hessian))
-    return every(entrywise(jnp.where, free, follows, solved))

@@ -106,7 +106,7 @@ def _power_is_gamma(
         minimal=True,
         boundary=Boundary.constant_data(lambda t: {"shape": jnp.inf, name: limit(t)}),
         centring=Centring(
-            "scale",
+            "scale" if power > 0 else "scale by least",
             params=lambda p, _, scale: {"shape": p["shape"], name: rescale(p[name], scale)},
             statistic=lambda t, _, scale: (t[0] + jnp.log(scale), times_power(t[1], scale, power)),
             location=lambda p: root(p["shape"] / rate_of(p), power),

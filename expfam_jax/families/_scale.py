@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, PRNGKeyArray
 
 from expfam_jax.core import support
-from expfam_jax.core.centring import Centring
+from expfam_jax.core.centring import Centring, Kind
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
@@ -25,6 +25,7 @@ def _power_is_gamma(
     rate: float,
     statistic: Callable[[Array], Array],
     root: Callable[[Array], Array],
+    kind: Kind = "scale",
     **particular: Any,
 ) -> Family:
     """The family in which (x / scale)^power is gamma. `statistic` is that power, `root` undoes it.
@@ -53,7 +54,7 @@ def _power_is_gamma(
         ranges={"scale": "positive"},
         closed_form=lambda t: {"scale": root(t * (rate / shape))},
         centring=Centring(
-            "scale",
+            kind,
             params=lambda p, _, scale: {"scale": p["scale"] * scale},
             statistic=lambda t, _, scale: t * statistic(scale),
             location=lambda p: p["scale"],
@@ -107,6 +108,7 @@ def levy() -> Family:
         rate=0.5,
         statistic=jnp.reciprocal,
         root=jnp.reciprocal,
+        kind="scale by least",
         sure_tails=True,
         log_tails=lambda eta, x: log_erf_tails(jnp.sqrt(-eta) / jnp.sqrt(x))[::-1],
         inverse_cdf=lambda eta, q: -eta / inverse_erf(1 - q, q) ** 2,
@@ -131,6 +133,7 @@ def weibull(shape: ArrayLike) -> Family:
         rate=1,
         statistic=lambda x: jnp.exp(k * jnp.log(x)),  # `pow` is slower, and h needs log x too
         root=lambda y: jnp.where(y < 0, jnp.nan, y ** (1 / k)),
+        kind="scale by greatest",
         # At any other shape log h(0) is infinite, which makes a zero bad data.
         support=support.interval(0, closed=True),
         boundary=Boundary.least(0),

@@ -85,9 +85,10 @@ def _wisharts(inverted: bool) -> Family:
     def closed_form(t: _Pair) -> Params:
         mean = definite.unpack(t[1])
         df = _degrees_of_freedom(definite.log_det(mean) - t[0], len(mean))
-        df = jnp.where(
-            has_a_square(jnp.diagonal(mean)) & has_a_square(jnp.diagonal(mean) / df), df, jnp.nan
-        )
+        # The terms of df's variance cancel by this factor, which is felt before the estimate is.
+        cancelled = df * (jnp.diagonal(mean) * jnp.diagonal(definite.inverse(mean))).max() ** 2
+        holds = has_a_square(jnp.diagonal(mean)) & has_a_square(jnp.diagonal(mean) / df)
+        df = jnp.where(holds & (cancelled * jnp.finfo(df.dtype).eps < 0.1), df, jnp.nan)
         return {"df": df, "scale": flip(mean / df)}
 
     def limit(t: _Pair, x: _Matrix, _: _Matrix) -> Params:

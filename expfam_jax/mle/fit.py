@@ -156,7 +156,7 @@ def fit(
         prior: a conjugate prior. The fit is then the posterior mode in η.
         data: a data frame, or `Chunks`. `x`, `weights` and `groups` may then name its columns.
         tol: the most rounding error to accept, in standard errors, before a fit is `IMPRECISE`:
-            by default 0.001 in float64 and 0.05 in float32.
+            by default 1e-5 in float64 and 0.05 in float32.
         max_iter: the most trial points for one fit.
         progress: whether a long stream shows a bar, on a terminal or in a notebook.
 
@@ -173,6 +173,7 @@ def fit(
         "fit", family, x, weights, groups, nan_policy, data, prior, progress
     ) as source:
         mode = source.mode
+        tol = inversion.promised_tol(mode.dtype) if tol is None else tol
         settings = inversion.settings(mode.dtype, tol, max_iter)
         priors = None if prior is None else read_prior(mode, family, source.event, prior)
         result = _fit_source(source, priors, settings)

@@ -87,6 +87,7 @@ def _fit_block(
         tolerance=inversion.tolerance(tol, count),
         max_iter=max_iter,
         convex=False,
+        polish=inversion.polish(tol),
     )
     status = jnp.where(exists, status_of(run), jnp.where(valid, Status.NO_MLE, Status.BAD_DATA))
     [alpha] = run.point

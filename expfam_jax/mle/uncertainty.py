@@ -102,7 +102,8 @@ def _delta_method(
             # A variance can overflow where its square root does not.
             size = jax.lax.stop_gradient(linalg.total(entrywise(jnp.abs, gradient)))
             unit = entrywise(lambda entry: entry / jnp.where(size > 0, size, 1), gradient)
-            return size * jnp.sqrt(linalg.dot(unit, linalg.times(covariance, unit)) / fit.mass)
+            of_one_row = size * jnp.sqrt(linalg.dot(unit, linalg.times(covariance, unit)))
+            return of_one_row / jnp.sqrt(fit.mass)
 
         return structure.unflatten(map(error, gradients))
 

@@ -9,7 +9,7 @@ from scipy import optimize, special
 
 import expfam_jax as ef
 from tests.checks import assert_close, flat
-from tests.user_families import CASES, error_in_standard_errors, exact_answers
+from tests.user_families import CASES, FITS, ROWS, decades, error_in_standard_errors, exact_answers
 
 BERNOULLI = ef.Family(jax.nn.softplus, lambda x: x)
 POISSON = ef.Family(jnp.exp, lambda x: x)
@@ -38,6 +38,15 @@ def test_a_thousand_targets_over_many_decades(name, precision, rng, request):
             assert converged.mean() > 0.55
             assert error[converged[checked]].max() < 0.1
             assert not (result.status == ef.Status.NO_MLE).any()
+
+
+def test_nearly_constant_data_is_within_the_promise_or_imprecise(rng):
+    case, x = CASES["gamma"], rng.gamma(decades(rng, 7, 12), size=(FITS, ROWS))
+    answers = exact_answers(case, x[::5])
+    for family in (case.family, case.built_in):
+        result = ef.fit(family, x)[::5]
+        assert set(result.status) == {ef.Status.CONVERGED, ef.Status.IMPRECISE}
+        assert error_in_standard_errors(result, answers)[result.converged].max() < 1e-5
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -164,6 +164,12 @@ def test_ising_has_an_estimate_just_where_a_linear_programme_says(rng):
     np.testing.assert_array_equal(result.status, np.where(exists, CONVERGED, NO_MLE))
     assert result.params["coupling"][0, 0, 1] == np.inf
 
+    # No direction in which the likelihood never falls may go against an infinite limit.
+    for rows, eta in zip(x[:12], np.hstack(result.eta), strict=False):
+        gaps = statistic(spins.states) - statistic(rows).mean(0)
+        for sign in np.diag(np.sign(eta))[np.isinf(eta)]:
+            assert optimize.linprog(sign, gaps, np.zeros(16), bounds=(-1, 1)).fun > -1e-9
+
 
 def test_a_small_sample_of_correlated_spins_converges_in_float32(rng):
     x = np.sign(rng.normal(size=(16, 60, 6)) + rng.normal(size=(16, 60, 1)))
