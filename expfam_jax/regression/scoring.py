@@ -81,6 +81,30 @@ def whiten(rows: Rows, root: Float[Array, "d d"]) -> Float[Array, "predictors n 
     return rows.x @ root.reshape(-1, rows.x.shape[1], len(root))
 
 
+def drift(
+    fit: Fit,
+    point: Float[Array, " d"],
+    root: Float[Array, "d d"],
+    error: Float[Array, ""],
+    rounding: Float[Array, ""],
+) -> Float[Array, ""]:
+    """The most that the information changes, as a share of itself, over `error` standard errors.
+
+    To those is added what a relative `rounding` of the design does to the faintest direction.
+    """
+
+    def of(rows: Rows) -> tuple[Array, Array, Array]:
+        state, white = fit.state(rows, point), whiten(rows, root)
+        variance = linalg.add_along(white[:, None] * white, -1)
+        own = linalg.add_along(white**2, -1)
+        move = jnp.zeros_like(state).at[-fit.model.predictors :].set(jnp.sqrt(own))
+        weight, change = map(jnp.nan_to_num, jax.jvp(fit.model.information, (state,), (move,)))
+        return rows.add_up(jnp.abs(change * variance)), rows.add_up(own), rows.add_up(abs(weight))
+
+    skew, variances, weights = fit.rows.total(of)
+    return skew * (error + rounding * jnp.sqrt(variances / fit.n * weights))
+
+
 def expand_one(
     fit: Fit, point: Float[Array, " d"], root: Array | None
 ) -> tuple[Array, Array, Array]:
@@ -182,6 +206,7 @@ def minimize(
         probe=False,
         polish=polish,
         hasty=hasty,
+        wary=fit.model.separable and not hasty and firth is None,
     )
     return Run.blank(linalg.stack(found.point).T)._replace(
         hessian=jnp.moveaxis(linalg.stack(found.hessian), -1, 0) / scale[:, None, None],

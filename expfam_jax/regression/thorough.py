@@ -18,7 +18,7 @@ from expfam_jax.regression.block import Block, Fit, Given, Plan
 from expfam_jax.regression.rotation import Rotation, coordinates, in_basis, most_inflation, rotate
 from expfam_jax.regression.scoring import Free, Points, Run
 from expfam_jax.regression.separation import Separation, separate
-from expfam_jax.regression.size import searcher
+from expfam_jax.regression.size import finite_alpha, of_size, searcher
 from expfam_jax.regression.solution import (
     Measured,
     Solution,
@@ -60,6 +60,19 @@ def _for_the_weights(information: Float[Array, "p p"], free: Bool[Array, " p"]) 
     return found.unit * scale
 
 
+def _is_adrift(
+    plan: Plan, fit: Fit, basis: Basis, run: Run, measured: Measured
+) -> Bool[Array, " fits"]:
+    """Whether the information would be another elsewhere within the run's error.
+
+    A coefficient of rows that are all but certain can then be far off, though by no standard error.
+    """
+    fit = of_size(fit, finite_alpha(fit, run.size)) if plan.size else fit
+    error = run.error * jnp.sqrt(fit.n * fit.unit)
+    rounding = jnp.finfo(error.dtype).eps * basis.growth
+    return each(scoring.drift, fit, run.point, measured.root, error, rounding) > 0.25
+
+
 def _climb(
     plan: Plan,
     fit: Fit,
@@ -80,7 +93,12 @@ def _climb(
     def attempt(fit: Fit, basis: Basis, change: Array, active: Array) -> _Attempt:
         start, _ = scoring.start(plan, barrier.eased(fit), free, active, damping)
         run, on_wall, maximum = barrier.follow(search, fit, start, active, tolerance)
-        return _Attempt(change, run, on_wall, maximum, measure(plan, fit, basis, run, free))
+        measured = measure(plan, fit, basis, run, free)
+        if fit.model.separable and not (plan.firth or fit.model.walled):
+            run = run._replace(
+                converged=run.converged & ~_is_adrift(plan, fit, basis, run, measured)
+            )
+        return _Attempt(change, run, on_wall, maximum, measured)
 
     if not rebase:
         return basis, attempt(fit, basis, basis.matrix, active)

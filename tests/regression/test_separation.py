@@ -33,6 +33,28 @@ def test_agrees_with_linear_programs(rng, kind):
     assert_close(result.predict(X), result.fitted, 1e-9, 1e-12)
 
 
+def test_a_separation_is_found_beside_rows_that_are_all_but_separated(rng):
+    x, flag = rng.normal(size=(250, 12)), np.tile(np.arange(12) >= 9, (250, 1))
+    x[:, :4] = x[:, :1] + np.arange(4) * 10 ** rng.uniform(-3, -1, (250, 1))
+    y = np.where(np.arange(12) < 4, np.arange(12) % 2, (x > x[:, :1]) & ~flag)
+    with pytest.warns(ef.FitWarning, match="NO_MLE"):
+        result = ef.glm(F.bernoulli(), np.stack([x**0, x, x * x, flag], -1), 2 * y, trials=2)
+    np.testing.assert_array_equal(result.status, Status.NO_MLE)
+    np.testing.assert_array_equal(result.coef[:, 3], -np.inf)
+
+
+def test_a_coefficient_of_rows_that_are_all_but_certain_is_right_or_refused(rng):
+    """Two flagged rows balance in their tails, where the standard error is up to e⁴⁰."""
+    X, far = np.zeros((250, 12, 4)), np.linspace(5, 80, 250)
+    X[:, :10, :3], X[:, 10:, 3] = design(rng, 5, 3).repeat(2, 0), [1, 3]
+    X[:, 10:, 0], y = np.outer(far, [1, -1]), np.tile([1, 2] * 5 + [2, 0], (250, 1))
+    with pytest.warns(ef.FitWarning, match="IMPRECISE"):
+        result = ef.glm(F.bernoulli(), X, y, trials=2)
+    assert result.converged[far < 20].all()
+    # With an intercept of log 3 and c = 3^−far, the balance is c e^−β = 3 c e^3β.
+    assert_close(result.coef[result.converged, 3], -np.log(3) / 4, atol=0.05)
+
+
 def test_a_prediction_has_a_limit_only_outside_the_gap():
     X = np.column_stack([np.ones(4), [1, 2, 5, 6]])
     with pytest.warns(ef.FitWarning, match="NO_MLE"):
