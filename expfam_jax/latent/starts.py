@@ -197,8 +197,16 @@ def regrouped(
     overlap = jnp.where(eye, 0, shares @ shares.T / jnp.outer(lengths, lengths))
     odds = jnp.where(index % 2 == 0, overlap.max(1), 1 / mass)
     freed = (first + keen * jnp.log(jnp.nan_to_num(odds))).argmax()
+    # A member with very few rows is likely to be spare, so most restarts give it a turn at each of
+    # the others, from the largest down.
+    in_turn = (mass.min() < 0.2 * mass.mean()) & (index % 4 > 0)
+    freed = jnp.where(in_turn, mass.argmin(), freed)
     shares = shares.at[overlap[freed].argmax()].add(shares[freed])
-    split = jnp.where(eye[freed], -jnp.inf, second + keen * jnp.log(mass)).argmax()
+    turn = (mass > mass[:, None]).sum(1) == index - index // 4 - 1
+    odds = jnp.where(
+        in_turn & (turn & ~eye[freed]).any(), jnp.log(turn.astype(z.dtype)), keen * jnp.log(mass)
+    )
+    split = jnp.where(eye[freed], -jnp.inf, second + odds).argmax()
     own = shares[split]
     z -= (z @ own / own.sum())[:, None]
     axis = lax.fori_loop(0, 4, lambda _, axis: z @ (own * (axis @ z)) / own.sum(), axis)
