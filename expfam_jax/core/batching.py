@@ -207,8 +207,8 @@ def map_fits(
     """
     total, block = len(jax.tree.leaves(fits)[0]), _block_size(mode, cost)
     if mode.split and (axes := mode.split.of_fits(total)):
-        arguments = (fits, (axes,)), (source, ()), (shared, ()), (None, ())
-        return on_devices(mode.split, _run, (kernel, static, block, gather), arguments, (axes,))
+        cuts = (fits, (axes,)), (source, ()), (shared, ()), (None, ())
+        return on_devices(mode.split, _run, (kernel, static, block, gather), cuts, (axes,))
     if not mode.on_host:
         # How many fits are picked out depends on the data, and each new number would compile.
         picked = gather and all(isinstance(a, np.ndarray) for a in jax.tree.leaves(fits))

@@ -75,7 +75,7 @@ def batch_shape(*shapes: tuple[int, ...]) -> tuple[int, ...]:
 
 def reshape_batch(tree: PyTree, batch_ndim: int, batch: tuple[int, ...]) -> PyTree:
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten([leaf.reshape(batch + leaf.shape[batch_ndim:]) for leaf in leaves])
+    return jax.tree.unflatten(structure, [a.reshape(batch + a.shape[batch_ndim:]) for a in leaves])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -92,7 +92,7 @@ def _to_jax(tree: PyTree) -> PyTree:
     if len(scalars := [leaf for leaf in leaves if not np.ndim(leaf)]) < 4:
         return jax.device_put(tree)
     moved = iter(_through_jit(scalars)), iter(jax.device_put([a for a in leaves if np.ndim(a)]))
-    return structure.unflatten(next(moved[np.ndim(a) > 0]) for a in leaves)
+    return jax.tree.unflatten(structure, (next(moved[np.ndim(a) > 0]) for a in leaves))
 
 
 def is_traced() -> bool:

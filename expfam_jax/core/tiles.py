@@ -71,7 +71,7 @@ class _Whole:
         present = np.zeros((fits, width), bool)
         for whole, part in zip([*padded, present], [*leaves, True], strict=True):
             whole[:, :length] = part
-        return per_run, structure.unflatten(padded), present
+        return per_run, jax.tree.unflatten(structure, padded), present
 
 
 def cut_windows(mode: Mode, rows: Any, lane: Any, start: Any, width: int) -> Any:

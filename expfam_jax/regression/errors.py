@@ -78,7 +78,7 @@ def _meat(cov: Covariance, block: Block, cluster: Array | None, s: Solution) -> 
     """The middle of a sandwich, in coordinates that make the bread the identity."""
     fit, frequency = block.fit.without_spent_rows(), block.frequency
     precision = jnp.ones_like(frequency) if block.precision is None else block.precision
-    rows = fit.rows.replace(precision=precision, packed=False)
+    rows: Any = fit.rows.replace(precision=precision, packed=False)
 
     def scores_of(rows: Any) -> Float[Array, "n d"]:
         state, white = fit.state(rows, s.point), scoring.whiten(rows, s.spread)
