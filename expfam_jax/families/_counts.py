@@ -23,6 +23,13 @@ _NEEDS_A_SIZE = (
 )
 
 
+def _by_logs(k: Array, rate: Array, log_rate: Array, gap: Array) -> Array:
+    """`half_deviance`, which stays finite where the rate underflows."""
+    faint = (k > 0) & (log_rate < -60)
+    log_ratio = jnp.log(jnp.where(faint, k, 1)) - jnp.where(faint, log_rate, 0)
+    return jnp.where(faint, k * log_ratio - gap, half_deviance(k, jnp.where(faint, 1, rate), gap))
+
+
 def _failures(key: PRNGKeyArray, size: Any, odds: Array, shape: tuple[int, ...]) -> Array:
     """Negative binomial draws with the mean size · odds."""
     first, second = random.split(key)
@@ -50,7 +57,7 @@ def poisson() -> Family:
         regression=MeanForm(
             link="log",
             deviation=lambda mean: jnp.sqrt(mean.value),
-            half_deviance=lambda y, mean: half_deviance(y, mean.value, y - mean.value),
+            half_deviance=lambda y, mean: _by_logs(y, mean.value, mean.log, y - mean.value),
             saturated=lambda y, _: log_poisson(y, y),
             loss=lambda y, mean: mean.value - weigh(y, mean.log),
             sampler=lambda key, mean, _: draws.poisson(key, mean, mean.shape),
@@ -95,7 +102,8 @@ def _of_known_size(r: Any) -> MeanForm:
 
     def half(y: Array, mean: Mean) -> Array:
         ratio, gap = (y + r) / (mean.value + r), (y - mean.value) * (r / (mean.value + r))
-        return half_deviance(y, mean.value * ratio, gap) + half_deviance(r, r * ratio, -gap)
+        own = _by_logs(y, mean.value * ratio, mean.log + jnp.log(ratio), gap)
+        return own + half_deviance(r, r * ratio, -gap)
 
     return MeanForm(
         link="log",

@@ -98,11 +98,12 @@ def drift(
         variance = linalg.add_along(white[:, None] * white, -1)
         own = linalg.add_along(white**2, -1)
         move = jnp.zeros_like(state).at[-fit.model.predictors :].set(jnp.sqrt(own))
-        weight, change = map(jnp.nan_to_num, jax.jvp(fit.model.information, (state,), (move,)))
-        return rows.add_up(jnp.abs(change * variance)), rows.add_up(own), rows.add_up(abs(weight))
+        change = jnp.nan_to_num(jax.jvp(fit.model.information, (state,), (move,))[1])
+        scores = jnp.nan_to_num(fit.model.expand(state, rows.t)[1])
+        return rows.add_up(jnp.abs(change * variance)), rows.add_up(own), rows.add_up(scores**2)
 
-    skew, variances, weights = fit.rows.total(of)
-    return skew * (error + rounding * jnp.sqrt(variances / fit.n * weights))
+    skew, variances, squares = fit.rows.total(of)
+    return skew * (error + rounding * jnp.sqrt(variances / fit.n) * jnp.sqrt(squares))
 
 
 def expand_one(

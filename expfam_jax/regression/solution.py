@@ -3,10 +3,12 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import nan_unless
+from expfam_jax.core.sharding import pooled
 from expfam_jax.core.status import Status
 from expfam_jax.numerics.linalg import add_along
 from expfam_jax.regression import scoring
@@ -70,7 +72,22 @@ class Measured(NamedTuple):
     inflation: PerFit
     df: PerFit
     penalty: PerFit
-    weight: PerFit  # of a row, typically
+    blur: PerFit  # what the rounding of the predictors does, in standard errors at unit dispersion
+
+
+def _blur(fit: Fit, basis: Basis, point: Points, information: Matrices) -> PerFit:
+    """The terms of a predictor may cancel, and the copies of a weighted row round alike."""
+    deviations = jnp.sqrt(jnp.abs(jnp.diagonal(information, 0, 1, 2)))
+    terms = add_along(jnp.abs(point) * deviations, 1)
+    if basis.sizes is not None:
+        sizes = jnp.tile(basis.sizes, fit.model.predictors)
+        in_rows = add_along(jnp.abs(in_design(basis, point)) * sizes, 1) * deviations.max(1)
+        terms = jnp.maximum(terms, in_rows)
+    share, (weight, across) = 1 / fit.n, (fit.rows.weight, fit.rows.across)
+    if weight is not None:
+        total = pooled(across, weight.sum(1, keepdims=True))
+        share = pooled(across, ((weight / jnp.where(total > 0, total, 1)) ** 2).sum(1))
+    return jnp.finfo(point.dtype).eps * terms * jnp.sqrt(share)
 
 
 def measure(plan: Plan, fit: Fit, basis: Basis, run: Run, free: Free) -> Measured:
@@ -90,8 +107,8 @@ def measure(plan: Plan, fit: Fit, basis: Basis, run: Run, free: Free) -> Measure
             scales = jnp.where(basis.kept, jnp.diagonal(basis.matrix, 0, 1, 2), 1)
             log_det -= 2 * fit.model.predictors * jnp.log(jnp.abs(scales)).sum(1)
         penalty -= log_det / 2
-    weight = jnp.diagonal(information, 0, 1, 2).max(1) / fit.n
-    return Measured(root, inflation, df, penalty, weight)
+    blur = _blur(*lax.stop_gradient((fit, basis, run.point, information)))
+    return Measured(root, inflation, df, penalty, blur)
 
 
 def publish(
@@ -108,13 +125,9 @@ def publish(
     point = in_design(basis, run.point)
     root = in_design(basis, measured.root) * jnp.sqrt(fit.dispersion)[:, None, None]
     kept = jnp.broadcast_to(jnp.tile(basis.kept, k), point.shape)
-    error = run.error * jnp.sqrt(fit.n * fit.unit)
+    error = run.error * jnp.sqrt(fit.n * fit.unit) + measured.blur
     stderr = row_lengths(root)
-    if basis.sizes is not None and basis.aliases is not None:
-        terms = add_along(
-            jnp.abs(point) * jnp.tile(basis.sizes, k), 1
-        )  # which cancel in a predictor
-        error += eps * terms * jnp.sqrt(measured.weight)
+    if basis.aliases is not None:
         root = root.at[:, : len(basis.kept[0]), : len(basis.kept[0])].add(basis.aliases)
     rough = ~(eps * jnp.maximum(basis.growth, measured.inflation) <= given.tol)
     rough |= ~jnp.isfinite(point + stderr).all(1)

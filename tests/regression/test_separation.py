@@ -55,6 +55,14 @@ def test_a_coefficient_of_rows_that_are_all_but_certain_is_right_or_refused(rng)
     assert_close(result.coef[result.converged, 3], -np.log(3) / 4, atol=0.05)
 
 
+def test_a_count_whose_mean_underflows_has_a_finite_likelihood(rng):
+    X, y = rng.normal(size=(250, 12, 4)), rng.poisson(1e6, (250, 12))
+    X[..., 0], X[:, 0, 0], y[:, 0] = 1, -100, 1
+    result = ef.glm(F.poisson(), X, y)
+    z = (X * result.coef[:, None]).sum(-1)
+    assert_close(result.log_likelihood, (y * z - np.exp(z) - special.gammaln(y + 1)).sum(1), 1e-6)
+
+
 def test_a_prediction_has_a_limit_only_outside_the_gap():
     X = np.column_stack([np.ones(4), [1, 2, 5, 6]])
     with pytest.warns(ef.FitWarning, match="NO_MLE"):
