@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from expfam_jax.numerics.loops import anywhere
+
 MOST_OUTCOMES = 2**18  # summing more would take longer than sampling does
 MOST_LISTED_ROWS = 1024  # outcomes are counted in int32, times the number of rows
 _MOST_EXTRA = 8  # uneven weights may call for this many times the draws
@@ -77,10 +79,13 @@ def _add_up(
                 lambda o, v: jnp.where((turn == 0) & jnp.isfinite(v[0]), v[0], o), origin, values
             )
             values = jax.tree.map(jnp.subtract, values, origin)
+        log_weights = jnp.where(wanted(turn, sums), log_weights, -jnp.inf)
         return turn + 1, origin, sums.merge(_Sums.of(values, log_weights))
 
     origin, nothing = jax.tree.map(lambda v: v[0], values), _Sums.of(values, log_weights - jnp.inf)
-    return lax.while_loop(lambda s: wanted(s[0], s[2]), step, (jnp.int32(0), origin, nothing))[1:]
+    # A batch counts its turns together, so that its samples share their random numbers' cost.
+    first = jnp.int32(0), origin, nothing
+    return lax.while_loop(lambda s: anywhere(wanted(s[0], s[2])), step, first)[1:]
 
 
 def by_summing(law: Law, estimate: Callable[[Rows], PyTree], count: Array, size: int) -> PyTree:
