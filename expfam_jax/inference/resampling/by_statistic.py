@@ -100,7 +100,7 @@ def refit(job: Job, fits: FitResult) -> Refits:
     if not definition.mean_sampler:
         cost += _LANES * _rows_in_a_step(definition) * max(layout.size, 16)
         drawn = _LANES * math.prod(event) * fits.n[fit].cumsum(dtype=float)
-        require_few_draws(drawn.max(initial=0))
+        require_few_draws(float(drawn[-1]))
         cuts = np.flatnonzero(np.diff(drawn[::_FEWEST] // _AT_ONCE)) + 1
         edges = np.r_[0, _FEWEST * cuts, len(fit)]
 

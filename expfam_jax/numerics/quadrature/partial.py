@@ -31,7 +31,7 @@ def antiderivative() -> Float[np.ndarray, "nodes terms"]:
 
 def series_at(series: Float[Array, "*#b terms"], share: Float[Array, "*#b"]) -> Float[Array, "*b"]:
     """A Chebyshev series on [0, 1], by Clenshaw's recurrence."""
-    t, near, far = 2 * share - 1, series[..., -1], 0
+    t, near, far = 2 * share - 1, series[..., -1], jnp.zeros_like(share)
     for k in range(series.shape[-1] - 2, 0, -1):
         near, far = series[..., k] + 2 * t * near - far, near
     return series[..., 0] + t * near - far
@@ -89,6 +89,7 @@ def shares_around(integrand: Integrand, x: _Points) -> tuple[Float[Array, ""], _
 
     zeros = jnp.zeros((2, len(x)), x.dtype)
     steps = jnp.where((masses > 0).any(1), jnp.arange(len(masses)) + 1, 0).max()
-    _, shares, errors = lax.while_loop(lambda s: anywhere(s[0] < steps), add, (0, zeros, zeros))
+    first = jnp.int32(0), zeros, zeros
+    _, shares, errors = lax.while_loop(lambda state: anywhere(state[0] < steps), add, first)
     unseen = jnp.exp(jnp.asarray(-negligible(x.dtype), x.dtype))  # beyond the last panels
     return integral.log, shares, errors + unseen + integral.error * shares

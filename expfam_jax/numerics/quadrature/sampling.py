@@ -38,7 +38,7 @@ def draw(key: PRNGKeyArray, integrand: Integrand, count: int) -> Float[Array, " 
         roof = jnp.where(integrand.discrete & (jnp.abs(cell) == 1), edges[:, :-1], roof)
         return roof, jnp.exp(roof - roof.max(1, keepdims=True)).cumsum(1)
 
-    def tabulate(state: tuple[Array, Any]) -> tuple[Array, Any]:
+    def tabulate(state: Any) -> Any:
         step, table = state
         return step + 1, jax.tree.map(lambda a, row: a.at[step].set(row), table, roofs(step))
 
