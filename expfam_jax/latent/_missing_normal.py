@@ -29,7 +29,7 @@ def _with_the_same_moments(x: np.ndarray, weight: np.ndarray) -> tuple[Any, Any]
         return None
     offsets = np.subtract(x[:, seen], origin := x[0, seen], dtype=float)
     centre = share @ offsets
-    root = np.linalg.qr((offsets - centre) * np.sqrt(share)[:, None], "r")
+    root: Any = np.linalg.qr((offsets - centre) * np.sqrt(share)[:, None], "r")
     found = np.full((2 * count, len(seen)), np.nan)
     found[:, seen] = origin + (centre + np.sqrt(count) * np.vstack([root, -root]))
     # In standard errors. That of each of so many rows would have averaged out.
@@ -111,8 +111,8 @@ class MissingNormal(Model):
             if part := _with_the_same_moments(x.take(index, 0), weight[index]):
                 alone[index] = False
                 parts.append(part)
-        columns = zip(*parts, (x[alone], weight[alone]), strict=True)
-        return Rows(*(np.concatenate(column, dtype=x.dtype) for column in columns))
+        xs, weights = zip(*parts, (x[alone], weight[alone]), strict=True)
+        return Rows(np.concatenate(xs, dtype=x.dtype), np.concatenate(weights, dtype=x.dtype))
 
     def start(self, setting: Setting, rows: Rows, key: PRNGKeyArray, index: Array) -> Start:
         """Independent columns, each with the variance of its own entries."""

@@ -213,15 +213,15 @@ class Stretch(NamedTuple):
 
     products: _Products  # of these rows
     wholes: Float[Array, "k k most"]  # of each stretch, and then padding
-    index: Int[Array, ""]
-    count: Int[Array, ""]
+    before: Int[Array, ""]  # the stretches before this one
+    stretches: Int[Array, ""]
 
     def ends(self, algebra: _Algebra) -> tuple[Array, Array]:
         """The other stretches are further lanes, on either side of these."""
         k, _, most = self.wholes.shape
         place, skipped = jnp.arange(most), identities(algebra, k, most, self.wholes.dtype)
-        before = jnp.where(place < self.index, self.wholes, skipped)
-        after = jnp.where((place > self.index) & (place < self.count), self.wholes, skipped)
+        before = jnp.where(place < self.before, self.wholes, skipped)
+        after = jnp.where((place > self.before) & (place < self.stretches), self.wholes, skipped)
         found = _at_the_ends(algebra, jnp.concatenate([before, self.products, after], -1))
         return found[0][:, most:-most], found[1][:, most:-most]
 

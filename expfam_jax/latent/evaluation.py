@@ -34,7 +34,7 @@ def padded(table: Table) -> Table:
     if is_pilot or width * math.prod(rows.x.shape[2:]) > _MOST_PADDED:
         return table
 
-    def lengthened(a: np.ndarray | None, fill: int = 0) -> np.ndarray:
+    def lengthened(a: Any, fill: int = 0) -> np.ndarray:
         found = np.full((1, width, *np.shape(a)[2:]), fill, rows.x.dtype)
         found[:, :length] = 1 if a is None else a
         return found

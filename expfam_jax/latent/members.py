@@ -212,7 +212,7 @@ def softmax(logs: _ByMember) -> tuple[_ByMember, Float[Array, " n"], Float[Array
     """Over the members. Its denominator is the exponential of a shift times a sum from 1 to k."""
     if len(logs) == 2:  # one exponential is enough, and they are most of the time
         first = logs[0] >= logs[1]
-        top, other = jnp.where(first, *logs), jnp.where(first, *logs[::-1])
+        top, other = jnp.where(first, logs[0], logs[1]), jnp.where(first, logs[1], logs[0])
         odds = unfused(jnp.exp(other - top))
         leads = first == jnp.expand_dims(jnp.array([True, False]), range(1, logs.ndim))
         return jnp.where(leads, 1, odds) * unfused(1 / (1 + odds)), top, 1 + odds

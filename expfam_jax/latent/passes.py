@@ -168,7 +168,7 @@ class StreamPasses(Passes):
         return vars(self) | {"_stream": None, "mode": self.mode._replace(device=None)}
 
     @property
-    def source(self) -> "StreamPasses":  # type: ignore[override]
+    def source(self) -> "StreamPasses":
         return self
 
     def parts(self) -> Iterator[Rows]:

@@ -58,8 +58,8 @@ class Extent(NamedTuple):
     typical: Float[Array, "*event"]
     mass: Float[Array, "*event"]  # of the places, of which the next three are
     centre: Float[Array, "*event"]
-    low: Float[Array, "*event"]
-    high: Float[Array, "*event"]
+    low: Float[Any, "*event"]
+    high: Float[Any, "*event"]
     unseen: dict[str, Array]
 
     def joined(self, other: "Extent") -> "Extent":
