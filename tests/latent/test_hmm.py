@@ -136,3 +136,20 @@ def test_each_group_is_a_chain_of_its_own(sequences):
     result = ef.em(COUNTS, x, groups=groups)
     assert_close(result[1].log_likelihood, COUNTS.log_likelihood(result[1].params, x[1::2]))
     assert_close(result.log_prob(x, groups=groups)[1::2].sum(), result.log_likelihood[1])
+
+
+def test_a_long_chain_in_windows_takes_the_same_steps_as_in_one_piece(rng, monkeypatch):
+    x = rng.poisson(2 + 3 * ((rng.random(70_001) < 0.002).cumsum() % 2))
+    init = {"initial": [0.5, 0.5], "transition": [[0.99, 0.01], [0.02, 0.98]], "rate": [2.5, 3]}
+
+    def fit():
+        model, lengths = ef.latent.hmm(ef.families.poisson(), 2), [50_000, 1, 20_000]
+        with pytest.warns(ef.FitWarning, match="MAX_ITER"):
+            return ef.em(model, x, lengths=lengths, init=init, tol=0, max_iter=2, accelerate=False)
+
+    found = fit()
+    monkeypatch.setattr("expfam_jax.latent.windows.LONG", len(x))
+    whole = fit()
+    assert_close(found.params, whole.params)
+    assert_close(found.log_likelihood, whole.log_likelihood)
+    assert_close(found.log_prob(x, lengths=[50_000, 1, 20_000]).sum(), whole.log_likelihood)
