@@ -25,6 +25,7 @@ from benchmarks.sweep.cells import Call, Interface, Peer, Sides, Size
 F, L = ef.families, ef.latent
 _SHAPES = {"tiny": (1, 173), "many": (230, 141), "large": (1, 70_003)}
 _LOOPED = 8  # the fits that a peer's loop is timed on
+_ERRORS = {("hmm", "tiny"), ("hmm", "large")}  # the rows that time standard errors
 _LIMIT = 1.0  # of censoring
 
 logging.getLogger("hmmlearn").setLevel(logging.ERROR)
@@ -183,7 +184,7 @@ _METHODS: dict[str, tuple[Any, Any]] = {
 
 
 def _method(model: str, name: str, size: Size) -> Sides | None:
-    if name == "sample" and size != "tiny" or name == "stderr" and model != "hmm":
+    if name == "sample" and size != "tiny" or name == "stderr" and (model, size) not in _ERRORS:
         return None
     (ours, theirs), (results, others) = _METHODS[name], _fitted(model, size)
     x = _sample(model, size).reshape(*_SHAPES[size], -1)
