@@ -24,6 +24,7 @@ from expfam_jax.latent.maximisation import (
     Maximum,
     bounded,
     complete,
+    floors,
     imagined,
     maximise,
     off_the_edge,
@@ -235,6 +236,9 @@ def step(
     rounding = 16 * info.eps * (1 + size) * jnp.sqrt(len(point) * totals.mass.sum())
     edge, drifting, moving = _unsettled(model, setting, here, bare, totals.mass)
     arrived, ending = _arrival(residual, rounding, memory.gap, idle, limits.tol)
+    if bounded(model).any():  # over enough rows, the trace that keeps means off the edge shows
+        shows = 2 * floors(info.dtype)[0] * jnp.sqrt(setting.n) > inversion.default_tol(info.dtype)
+        ending = jnp.where(shows, Status.IMPRECISE, ending)
     n_iter = jnp.minimum(run.n_iter + 1, limits.max_iter)
     closing = run.n_iter >= limits.max_iter  # this pass only scored the last M-step
     status = jnp.select(

@@ -10,7 +10,7 @@ from tests.stress.hard_fits.judge import judge
 pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="needs long doubles")
 
 QUICK = [("inverse_gamma", "float32"), ("weibull", "float32"), ("wishart", "float32")]
-COSTLY = [("glm cloglog", "float64"), ("glm gamma log", "float32"), ("mixture poisson", "float64")]
+COSTLY = [("glm cloglog", "float64"), ("glm gamma log", "float32"), ("mixture poisson", "float32")]
 
 
 @pytest.mark.parametrize(("name", "dtype"), QUICK + COSTLY)
