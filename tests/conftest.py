@@ -1,12 +1,15 @@
 import gc
 import os
 import tempfile
+from pathlib import Path
 
 import jax
 import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+MAPS = Path("/proc/self/maps")
 
 
 def pytest_addoption(parser):
@@ -86,10 +89,12 @@ def compilations():
     jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _release_compiled_code():
-    """Thousands of live executables would exhaust the process's memory maps."""
+    """Linux gives a process 65,530 memory maps, and XLA crashes once its programs hold them all."""
+    programs = jax.extend.backend.get_backend().live_executables
+    before = len(programs())
     yield
-    if len(jax.extend.backend.get_backend().live_executables()) > 300:
+    if len(programs()) > before and MAPS.exists() and MAPS.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
         gc.collect()
