@@ -209,7 +209,11 @@ def minimize(
         hasty=hasty,
         wary=fit.model.separable and not hasty and firth is None,
     )
-    return Run.blank(linalg.stack(found.point).T)._replace(
+    point = linalg.stack(found.point)
+    if plan.estimated and not fit.model.walled:
+        # Small residuals round far less than the bound on noise allows, so this step still gains.
+        point += jnp.where(found.converged, linalg.stack(found.step), 0)
+    return Run.blank(point.T)._replace(
         hessian=jnp.moveaxis(linalg.stack(found.hessian), -1, 0) / scale[:, None, None],
         error=found.decrement + found.noise,
         n_iter=found.n_iter,

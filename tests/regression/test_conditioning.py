@@ -80,3 +80,13 @@ def test_float32_admits_when_its_rounding_rivals_the_error(rng):
     with pytest.warns(ef.FitWarning, match="IMPRECISE"):
         result = ef.glm(F.normal(), jnp.asarray(X), jnp.asarray(y))
     assert np.isnan(result.coef).all()
+
+
+def test_small_residuals_on_nearly_collinear_columns(rng):
+    first, second = rng.normal(size=(2, 60, 300))
+    X = np.stack([np.ones_like(first), first + 40, first + 40 + 0.03 * second], -1)
+    y = X @ [-30.0, 2.0, -1.0] + 1e-8 * rng.normal(size=first.shape)
+    result = ef.glm(F.normal(), X, y)
+    exact = np.array([np.linalg.lstsq(*pair)[0] for pair in zip(X, y, strict=True)])
+    assert result.converged.all()
+    assert (np.abs(result.coef - exact) < 2e-3 * result.stderr).all()
