@@ -4,9 +4,9 @@ import numpy as np
 from scipy import special
 
 import expfam_jax as ef
-from tests.stress.hard_fits import by_hand, continuous, counts, fits
+from tests.stress.hard_fits import by_hand, continuous, counts
 from tests.stress.hard_fits.case import Case
-from tests.stress.hard_fits.jets import exp, log1mexp, log_ndtr, softplus, value_of, where
+from tests.stress.hard_fits.jets import exp, log, log1mexp, log_ndtr, softplus, value_of, where
 
 F = ef.families
 COLUMNS = 4
@@ -180,7 +180,7 @@ CASES = {
         lambda d: d.offset**2 % 50 + 0.5,
         lambda d: (d.offset**2 % 50 + 0.5) * d.decades(-1.5, -0.3),
         _counts,
-        lambda g, z: counts.poisson(g.x, z) + 0 * fits.log(z),
+        lambda g, z: counts.poisson(g.x, z) + 0 * log(z),
         wild=False,
     ),
     "glm gamma": _gamma(
