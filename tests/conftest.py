@@ -93,8 +93,8 @@ def compilations():
 def _release_compiled_code():
     """Linux gives a process 65,530 memory maps, and XLA crashes once its programs hold them all."""
     programs = jax.extend.backend.get_backend().live_executables
-    before = len(programs())
+    before = len(programs()) // 32
     yield
-    if len(programs()) > before and MAPS.exists() and MAPS.read_bytes().count(b"\n") > 35_000:
+    if len(programs()) // 32 > before and MAPS.exists() and MAPS.read_bytes().count(b"\n") > 35_000:
         jax.clear_caches()
         gc.collect()

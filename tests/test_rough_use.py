@@ -3,6 +3,7 @@
 import _thread
 import gc
 import itertools
+import signal
 import threading
 import time
 import tracemalloc
@@ -77,14 +78,16 @@ def test_calls_from_several_threads(rng):
 
 
 @pytest.fixture
-def _no_collector():
-    """Python drops an interrupt that lands in the hook that JAX gives its garbage collector."""
+def _interruptible():
+    """A background job ignores Ctrl-C, and so does JAX's hook in the garbage collector."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()
     yield
     gc.enable()
+    signal.signal(signal.SIGINT, before)
 
 
-@pytest.mark.usefixtures("_no_collector")
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_drops_the_rest_of_a_batch():
     begun = itertools.count()
 
@@ -103,7 +106,7 @@ def test_ctrl_c_drops_the_rest_of_a_batch():
     assert next(begun) < 1000
 
 
-@pytest.mark.usefixtures("_no_collector")
+@pytest.mark.usefixtures("_interruptible")
 def test_ctrl_c_is_heard_within_one_long_fit(monkeypatch):
     run, launched = batching._run_packed, []
 

@@ -90,17 +90,19 @@ def drift(
 ) -> Float[Array, ""]:
     """The most that the information changes, as a share of itself, over `error` standard errors.
 
-    To those is added what a relative `rounding` of the design does to the faintest direction.
+    To those is added what a relative `rounding` of the design does to the faintest direction. The
+    rows' `precision` damps those that are far out, whose size is not that of the rest.
     """
 
     def of(rows: Rows) -> tuple[Array, Array, Array]:
         state, white = fit.state(rows, point), whiten(rows, root)
         variance = linalg.add_along(white[:, None] * white, -1)
         own = linalg.add_along(white**2, -1)
+        typical = rows.add_up(own if rows.precision is None else own * rows.precision)
         move = jnp.zeros_like(state).at[-fit.model.predictors :].set(jnp.sqrt(own))
         change = jnp.nan_to_num(jax.jvp(fit.model.information, (state,), (move,))[1])
         scores = jnp.nan_to_num(fit.model.expand(state, rows.t)[1])
-        return rows.add_up(jnp.abs(change * variance)), rows.add_up(own), rows.add_up(scores**2)
+        return rows.add_up(jnp.abs(change * variance)), typical, rows.add_up(scores**2)
 
     skew, variances, squares = fit.rows.total(of)
     return skew * (error + rounding * jnp.sqrt(variances / fit.n) * jnp.sqrt(squares))

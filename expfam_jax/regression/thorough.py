@@ -95,9 +95,9 @@ def _climb(
         run, on_wall, maximum = barrier.follow(search, fit, start, active, tolerance)
         measured = measure(plan, fit, basis, run, free)
         if fit.model.separable and not (plan.firth or fit.model.walled):
-            run = run._replace(
-                converged=run.converged & ~_is_adrift(plan, fit, basis, run, measured)
-            )
+            damped = fit._replace(rows=fit.rows.replace(precision=damping))
+            adrift = _is_adrift(plan, damped, basis, run, measured)
+            run = run._replace(converged=run.converged & ~adrift)
         return _Attempt(change, run, on_wall, maximum, measured)
 
     if not rebase:

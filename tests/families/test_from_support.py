@@ -138,7 +138,8 @@ def test_the_normal_matches_its_closed_form_to_1000_deviations_from_zero(rng):
     assert_close(NORMAL.log_sf(exact.eta, far), normal.log_sf(exact.eta, far), 1e-8)
 
 
-def test_accuracy_out_of_reach_is_imprecise(rng, precision):
+def test_accuracy_out_of_reach_is_imprecise(rng, precision, request):
+    needs_every_family(request, not precision.double)
     offsets = np.array([[3], [1e7 if precision.double else 1e3]])
     x = offsets + rng.normal(size=100)
     with pytest.warns(ef.FitWarning, match="IMPRECISE: 1, at 1"):
@@ -215,7 +216,9 @@ def test_draws_of_counts_with_a_wide_range():
         )
 
 
-def test_the_gradient_in_a_bound_and_the_data(rng):
+def test_the_gradient_in_a_bound_and_the_data(rng, request):
+    needs_every_family(request)
+
     @ef.family_factory(high=S.interval(0))
     def bounded(high):
         return from_support(lambda x: x, S.interval(0, high))

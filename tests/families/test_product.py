@@ -8,6 +8,7 @@ from scipy import stats
 
 import expfam_jax as ef
 from tests.checks import assert_close, assert_same_fit, flat
+from tests.slow import needs_every_family
 
 F = ef.families
 PARTS = F.gamma(), F.binomial(9), F.normal(), ef.Family(jnp.exp, lambda x: x)
@@ -69,7 +70,8 @@ def test_many_columns_need_no_dense_hessian(rng):
     assert_close(ef.fit(ef.independent(F.gamma()), x).stderr, ef.fit(F.gamma(), x.T).stderr)
 
 
-def test_independent_counts_and_truncated_columns(rng):
+def test_independent_counts_and_truncated_columns(rng, request):
+    needs_every_family(request)
     x = rng.poisson([2, 1e9], (50, 2))
     counts = ef.fit(ef.independent(F.poisson()), x)
     assert_close(counts.log_likelihood, ef.fit(F.poisson(), x.T).log_likelihood.sum())

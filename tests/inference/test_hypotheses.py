@@ -208,7 +208,8 @@ def test_groups_against_their_pool():
     assert lr_test(apart, {"rate": 2}).to_frame()["group"].tolist() == list("abc")
 
 
-def test_overdispersion_is_tested_on_the_boundary(rng):
+def test_overdispersion_is_tested_on_the_boundary(rng, request):
+    needs_every_family(request)
     x = rng.poisson(5, (20_000, 1000))
     with pytest.warns(ef.FitWarning):
         full = ef.fit(F.negative_binomial(), x)

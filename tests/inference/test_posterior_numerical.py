@@ -81,7 +81,8 @@ def two_humps(eta):
     return jnp.logaddexp(norm.logpdf(eta, -3, 0.02), norm.logpdf(eta, 2.5, 0.1)) - np.log(2)
 
 
-def test_a_prior_with_two_humps():
+def test_a_prior_with_two_humps(request):
+    needs_every_family(request)
     result = posterior(UNIT_NORMAL, two_humps, [-0.2])
     centres, variances = np.array([-3, 2.5]), np.array([0.02, 0.1]) ** 2
     joint = stats.norm(centres, np.sqrt(1 + variances)).pdf(-0.2) / 2

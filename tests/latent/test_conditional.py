@@ -83,7 +83,8 @@ def test_every_kind_of_censoring(rng):
     )
 
 
-def test_binned_counts_include_both_ends():
+def test_binned_counts_include_both_ends(request):
+    needs_every_family(request)
     low, high, weights = np.array([[0, 1, 3, 6], [0, 2, 5, np.inf], [4, 20, 14, 2]])
     result = ef.em(L.censored(F.poisson()), ef.Interval(low, high), weights=weights)
 

@@ -184,6 +184,7 @@ def test_one_large_count_does_not_hide_the_overdispersion():
 def test_a_cox_reid_size_with_no_maximum(request, rng, precision):
     """Its term gains ½ log α for each coefficient, and a count above 0 costs log α."""
     needs_every_family(request, precision.double)
+    needs_every_family(request, precision.double)
     X, y = design(rng, 30, 4), np.zeros((3, 30))
     X[:3, 1:] /= 10
     y[0, 0], y[1, :2], y[2, :3] = 5, (5, 40), (1, 9, 3)

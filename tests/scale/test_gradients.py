@@ -89,7 +89,8 @@ def test_gradients_match_differences_and_failed_fits_add_nothing(verb, rng, requ
         assert np.vdot(slope, move) == pytest.approx((float(up) - float(down)) / 2, 1e-4, 1e-12)
 
 
-def test_a_network_is_trained_through_a_fit():
+def test_a_network_is_trained_through_a_fit(request):
+    needs_every_family(request)
     example = runpy.run_path(Path(__file__).parents[2] / "examples/learned_features.py")
     before, after, best = example["train"]()
     assert after - best < (before - best) / 4
