@@ -15,7 +15,7 @@ from expfam_jax.core.gradients import differentiable, nan_unless, select
 from expfam_jax.core.status import Status
 from expfam_jax.latent import driver, information, members, racing, starts, survey
 from expfam_jax.latent.driver import RUNNING, Run
-from expfam_jax.latent.maximisation import bounded, floors
+from expfam_jax.latent.maximisation import amounts, bounded, floors
 from expfam_jax.latent.records import At, Model, Rows, Setting
 from expfam_jax.numerics import backend
 
@@ -128,7 +128,7 @@ def narrow(plan: Plan, width: int, afresh: bool, runs: Run) -> tuple[Run, Int[Ar
     return kept, runs.n_iter.sum(1, dtype=jnp.int32) - kept.n_iter.sum(1, dtype=jnp.int32)
 
 
-def _on_the_edge(model: Model, params: Params) -> Params:
+def _on_the_edge(model: Model, setting: Setting, params: Params) -> Params:
     """Probabilities and counts' means that have come to rest at their floor are 0 or 1."""
     of_means, of_probabilities = floors(jax.tree.leaves(params)[0].dtype)
     near = 1000 if of_means < 1e-9 else 30
@@ -140,6 +140,8 @@ def _on_the_edge(model: Model, params: Params) -> Params:
             and (own or kind == "probability" or bounded(model).all())
         ):
             value, least = params[name], near * (100 * of_probabilities if own else of_means)
+            if kind == "positive" and amounts(model).any():
+                least *= jnp.where(amounts(model), jnp.abs(setting.interior), 1).min()
             params[name] = jnp.where(
                 value < least,
                 0,
@@ -169,7 +171,7 @@ def conclude(sort: bool, model: Model, setting: Setting, runs: Run) -> Solution:
     at = setting.at(run.here.point, run.shifts)
     order = model.order(at) if sort else jnp.arange(model.k)
     at = model.tidied(at, order)
-    params = _on_the_edge(model, model.params(at))
+    params = _on_the_edge(model, setting, model.params(at))
     # If no run is alive, the mildest failure speaks for them.
     status = jnp.where(jnp.isinf(run.score), runs.status.max(), run.status)
     status = jnp.where(status == RUNNING, Status.MAX_ITER, status)

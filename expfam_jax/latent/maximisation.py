@@ -49,7 +49,20 @@ def bounded(model: Model) -> Bool[np.ndarray, " statistics"]:
     return found & (model.family.definition.curve is None)
 
 
-def interior(model: Model, dtype: Any) -> Float[Array, " statistics"]:
+def amounts(model: Model) -> Bool[np.ndarray, " statistics"]:
+    """Those of them that have a unit, as a Tweedie's has. Their η is no logarithm."""
+
+    def of(family: Any, layout: Layout) -> list[np.ndarray]:
+        amount = _has_mass(family) and not family.support.discrete and layout.size == 1
+        return [np.full(shape, amount) for shape in layout.shapes]
+
+    return np.concatenate(_by_factor(model.family, model.statistic, of), axis=None)
+
+
+def interior(model: Model, centre: Float[Array, "*event"]) -> Float[Array, " statistics"]:
+    """A mean of T inside its range. That of an amount comes from the rows' `centre`."""
+    dtype = centre.dtype
+
     def of(family: Any, layout: Layout) -> list[Array]:
         if not _has_mass(family):
             return [jnp.zeros(shape, dtype) for shape in layout.shapes]
@@ -57,7 +70,11 @@ def interior(model: Model, dtype: Any) -> Float[Array, " statistics"]:
             layout.unravel(find_anchor(family.definition.full, layout, dtype).mean)
         )
 
-    return ravel(_by_factor(model.family, model.statistic, of))
+    fixed = ravel(_by_factor(model.family, model.statistic, of))
+    if not (mask := amounts(model)).any():
+        return fixed
+    typical = ravel(model.family.definition.T(centre))
+    return jnp.where(mask & (typical != 0) & jnp.isfinite(typical), typical, fixed)
 
 
 def floors(dtype: Any) -> tuple[float, float]:
@@ -114,6 +131,10 @@ def _solve(model: Model, means: PyTree, frames: Frame, mass: Array) -> tuple[Arr
         return point, jnp.ones(point.shape, bool), jnp.ones(k, bool)
     family = jax.tree.map(lambda a: jnp.full(k, a), model.family)
     far = jnp.full_like(frames.shift, jnp.inf)
+    if model.statistic.size == 1 and bounded(model).all():
+        # At the edge one standard error spans many decades, so solve as if one event were expected.
+        least = floors(mass.dtype)[0]
+        mass = jnp.maximum(mass, 1 / jnp.maximum(jnp.abs(jax.vmap(ravel)(means)[:, 0]), least))
     problem = Problem(family, means, jax.tree.map(jnp.abs, means), frames, far, -far, mass)
     found = inversion.solve(problem, inversion.default_tol(mass.dtype), inversion.DEFAULT_MAX_ITER)
     # A maximum at infinity whose likelihood is bounded is as good as a point far along the way.

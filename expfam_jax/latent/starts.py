@@ -9,7 +9,14 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from expfam_jax.core.centring import Frame, Params, frame_of
 from expfam_jax.core.definition import ravel
 from expfam_jax.latent import members
-from expfam_jax.latent.maximisation import bounded, floors, imagined, maximise, off_the_edge
+from expfam_jax.latent.maximisation import (
+    amounts,
+    bounded,
+    floors,
+    imagined,
+    maximise,
+    off_the_edge,
+)
 from expfam_jax.latent.records import At, Model, Rows, Setting, Start, Totals
 
 _Shares = Float[Array, "k n"]
@@ -50,7 +57,8 @@ def from_params(model: Model, setting: Setting, params: Params) -> tuple[Array, 
         frames = frames._replace(shift=jnp.where(fine, frames.shift, own))
     points = jax.vmap(local)(named, frames)
     if definition.curve is None and bounded(model).any():  # as from a probability of 0
-        far = -np.log(jnp.finfo(points.dtype).tiny).item() * 0.99
+        tiny = float(jnp.finfo(points.dtype).tiny)
+        far = np.where(amounts(model), tiny**-0.5, -0.99 * np.log(tiny)).astype(points.dtype)
         points = jnp.where(bounded(model), jnp.clip(points, -far, far), points)
     logs = jnp.log(jnp.where(probabilities > 0, probabilities, floors(points.dtype)[1]))
     return setting.flat(points, logs), frames.shift

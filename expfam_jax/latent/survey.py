@@ -80,7 +80,7 @@ class Extent(NamedTuple):
     def setting(self, model: Model, prior: Prior | None, allowed: Array) -> Setting:
         frame = frame_of(model.centring, self.centre, self.low, self.high)
         valid = (self.bad == 0) & (self.n > 0) & jnp.isfinite(self.n + self.base)
-        inside = interior(model, self.n.dtype)
+        inside = interior(model, self.centre)
         return Setting(
             valid, self.n, frame, self.typical, self.base, inside, allowed, prior, self.unseen
         )

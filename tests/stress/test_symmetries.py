@@ -211,7 +211,9 @@ def em(name, family, x, **options):
 
 @pytest.mark.parametrize("name", REGISTRY)
 def test_em(name, precision, rng, request):
-    needs_every_family(request, name not in (["gamma"] if precision.double else ["normal"]))
+    needs_every_family(
+        request, name not in (["gamma", "tweedie", "zeta"] if precision.double else ["normal"])
+    )
     variants, drawn, init = mixture(name, precision, rng)
     x, weights, init = precision((variants.lay_out(drawn), variants.weights, init))
     found = em(name, variants.family(), x, weights=weights, init=init)
