@@ -55,7 +55,7 @@ APART = {
     "truncated_normal": {"mean": 4.0, "variance": 0.03},
 }
 # Mixtures of these are members again, or nearly so, and only the likelihood is determined.
-FLAT = {"bernoulli", "categorical", "categorical_wide", "ising"}
+FLAT = {"bernoulli", "categorical", "categorical_wide"}
 
 
 @pytest.fixture(autouse=True)
@@ -209,7 +209,8 @@ def em(name, family, x, **options):
     return plain(read(result, *["params"] * (name not in FLAT)))
 
 
-@pytest.mark.parametrize("name", REGISTRY)
+# Two Isings have more parameters than three spins have states, and their best fit is at infinity.
+@pytest.mark.parametrize("name", [name for name in REGISTRY if name != "ising"])
 def test_em(name, precision, rng, request):
     needs_every_family(
         request, name not in (["gamma", "tweedie", "zeta"] if precision.double else ["normal"])
