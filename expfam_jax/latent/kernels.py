@@ -139,7 +139,8 @@ def _on_the_edge(model: Model, setting: Setting, params: Params) -> Params:
             and kind in ("positive", "probability")
             and (own or kind == "probability" or bounded(model).all())
         ):
-            value, least = params[name], near * (100 * of_probabilities if own else of_means)
+            value = params[name]
+            least: Any = near * (100 * of_probabilities if own else of_means)
             if kind == "positive" and amounts(model).any():
                 least *= jnp.where(amounts(model), jnp.abs(setting.interior), 1).min()
             params[name] = jnp.where(
