@@ -1,5 +1,6 @@
 """The notes, each from a new process: first and small calls, growth and memory. Prints one line."""
 
+import compileall
 import resource
 import subprocess
 import sys
@@ -20,6 +21,7 @@ def _floor(found: float, floor: float, unit: str = "") -> str:
 
 
 def importing() -> str:
+    compileall.compile_dir(ef.__path__[0], quiet=1)  # as installing does
     code = "import jax, time; t = time.time(); import expfam_jax; print(time.time() - t)"
     seconds = min(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3))
     return (
