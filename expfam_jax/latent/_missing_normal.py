@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from expfam_jax.core.centring import Frame
 from expfam_jax.families import multivariate_normal
 from expfam_jax.families._multivariate_normal import to_precision
-from expfam_jax.latent import driver, starts
+from expfam_jax.latent import starts, stopping
 from expfam_jax.latent.model import Model
 from expfam_jax.latent.records import At, Rows, Setting, Start, Totals
 from expfam_jax.numerics import backend, definite, triangular
@@ -34,7 +34,7 @@ def _with_the_same_moments(x: np.ndarray, weight: np.ndarray) -> tuple[Any, Any]
     found[:, seen] = origin + (centre + np.sqrt(count) * np.vstack([root, -root]))
     # In standard errors. That of each of so many rows would have averaged out.
     rounding = np.finfo(x.dtype).eps * np.abs(found[:, seen]).max(0) * np.sqrt(mass)
-    if (rounding > 0.1 * driver.default_distance(x.dtype) * np.abs(root.diagonal())).any():
+    if (rounding > 0.1 * stopping.default_distance(x.dtype) * np.abs(root.diagonal())).any():
         return None
     return found, np.full(len(found), mass / len(found))
 

@@ -11,22 +11,22 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from expfam_jax.core import inversion
 from expfam_jax.core.blocks import add
 from expfam_jax.core.centring import Frame, frame_of
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import select
 from expfam_jax.core.sharding import pooled
 from expfam_jax.core.status import Status
-from expfam_jax.latent import members
+from expfam_jax.latent import members, stopping
 from expfam_jax.latent.acceleration import Memory, Slope, dot, extrapolate
 from expfam_jax.latent.maximisation import (
     Maximum,
     bounded,
     complete,
-    floors,
+    edge_units,
     imagined,
     maximise,
+    near_an_edge,
     off_the_edge,
 )
 from expfam_jax.latent.records import At, Model, Rows, Setting, Totals
@@ -36,8 +36,6 @@ RUNNING = -1  # in the place of a status
 
 _Number = Float[Array, ""]
 
-_PATIENCE = 8  # steps without a smaller gradient, once that is near its rounding
-_NEGLIGIBLE = 1e-4  # an expected count that the likelihood all but ignores
 _NARROWER = np.log(5).item()  # than the typical member: a small one gets no credit for more
 
 
@@ -119,27 +117,12 @@ def gradient(model: Model, setting: Setting, point: Array, shifts: Array, totals
     return jax.grad(lambda flat: complete(model, setting.at(flat, shifts), totals))(point)
 
 
-def near_an_edge(model: Model, setting: Setting) -> Bool[np.ndarray, " size"]:
-    """The coordinates that may run to infinity while the likelihood stays bounded."""
-    of_one = (
-        bounded(model)
-        if model.family.definition.curve is None
-        else np.zeros(model.layout.size, bool)
-    )
-    return np.concatenate([np.tile(of_one, model.k), np.ones(setting.allowed.size, bool)])
-
-
-def is_empty(mass: Float[Array, " k"]) -> Bool[Array, " k"]:
-    """The members with no rows, of whose parameters the likelihood says nothing."""
-    return mass < jnp.minimum(_NEGLIGIBLE, 1e-6 * mass.sum())
-
-
 def _discount(model: Model, top: Maximum, mass: Float[Array, " k"]) -> _Number:
     """The likelihood is unbounded, so a few close rows always make a high, spurious maximum.
 
     And of two runs that are as likely, one that uses all its members is the better.
     """
-    unused = 0.01 * is_empty(mass).any().astype(mass.dtype)
+    unused = 0.01 * stopping.is_empty(mass).any().astype(mass.dtype)
     if model.k == 1 or (~bounded(model)).sum() < 2:
         return unused
     width = int(np.prod(model.event)) + 1
@@ -167,39 +150,6 @@ def _accepts(run: Run, new: Slope, value: _Number, slack: _Number) -> Bool[Array
     """Where rounding hides the change in the likelihood, the slopes at both ends still show it."""
     rises = dot(new.gradient + run.here.gradient, new.point - run.here.point) >= 0
     return (run.length == 0) | (value > run.value + slack) | (value >= run.value - slack) & rises
-
-
-def _unsettled(
-    model: Model, setting: Setting, here: Slope, bare: Array, mass: Array
-) -> tuple[Array, Array, Bool[Array, ""]]:
-    """What has too few rows to show in any length, and so is looked at by itself.
-
-    These are the coordinates near an edge; those of them that the rows still move, by the `bare`
-    gradient; and whether anything such is moving, as a member may that has yet to find rows.
-    """
-    small = jnp.abs(here.gradient) < _NEGLIGIBLE * jnp.abs(here.step)
-    edge = small & near_an_edge(model, setting)
-    noticeable = 1e-3 if mass.dtype.itemsize == 8 else 0.2
-    drifting = edge & (bare * here.step > 0) & (jnp.abs(here.step) > noticeable)
-    gains = (here.gradient * here.step)[: model.k * model.layout.size].reshape(model.k, -1).sum(1)
-    wandering = ((mass < 1) & (gains > _NEGLIGIBLE * mass)).any() & (model.k > 1)
-    return edge, drifting, drifting.any() | wandering
-
-
-def _arrival(
-    residual: _Number, rounding: _Number, gap: _Number, idle: Array, tol: _Number
-) -> tuple[Bool[Array, ""], Int[Array, ""]]:
-    """Whether a run can get no nearer the maximum than it needs to, and its status if so.
-
-    EM's step is 1 − rate of the distance that is left, and may hide a rate slower than any seen.
-    """
-    double = residual.dtype.itemsize == 8
-    wanted = jnp.where(tol > 0, tol, default_distance(residual.dtype))
-    distance = residual * lax.rsqrt(jnp.clip(gap, 1e-8, 1e-4 if double else 1e-2))
-    # The bound on the rounding is loose, so only a long wait can show a large residual to be such.
-    stalled = (residual <= rounding) & (idle >= jnp.where(residual <= wanted, 1, 25) * _PATIENCE)
-    rough = residual > jnp.maximum(wanted, inversion.default_tol(residual.dtype))
-    return (distance <= wanted) | stalled, jnp.where(rough, Status.IMPRECISE, Status.CONVERGED)
 
 
 def step(
@@ -233,12 +183,12 @@ def step(
     residual = jnp.sqrt(jnp.abs(dot(here.gradient, here.step)))
     idle = jnp.where(accept & (residual < 0.9 * run.least), 0, run.idle + 1)
     least = jnp.minimum(run.least, residual)
-    rounding = 16 * info.eps * (1 + size) * jnp.sqrt(len(point) * totals.mass.sum())
-    edge, drifting, moving = _unsettled(model, setting, here, bare, totals.mass)
-    arrived, ending = _arrival(residual, rounding, memory.gap, idle, limits.tol)
-    if bounded(model).any():  # over enough rows, the trace that keeps means off the edge shows
-        shows = 2 * floors(info.dtype)[0] * jnp.sqrt(setting.n) > inversion.default_tol(info.dtype)
-        ending = jnp.where(shows, Status.IMPRECISE, ending)
+    noise = info.eps * (1 + size) * jnp.sqrt(totals.mass.sum())
+    wanted = jnp.where(limits.tol > 0, limits.tol, stopping.default_distance(info.dtype))
+    turns = 2 * dot(here.gradient, run.here.step) <= residual**2
+    arrived = stopping.has_arrived(residual, noise, len(point), memory.gap, idle, turns, wanted)
+    ending = stopping.ending(model, setting, top, totals.mass, residual, wanted)
+    edge, drifting, moving = stopping.unsettled(model, setting, here, bare, totals.mass)
     n_iter = jnp.minimum(run.n_iter + 1, limits.max_iter)
     closing = run.n_iter >= limits.max_iter  # this pass only scored the last M-step
     status = jnp.select(
@@ -254,8 +204,9 @@ def step(
         # The likelihood would not notice a member with no rows being thrown far off.
         light = (totals.mass < 1).repeat(model.layout.size) & (model.k > 1)
         extra = jnp.where(jnp.pad(light, (0, at.logs.size)), 0, extra)
-        extra = jnp.where(edge, 2 * drifting * jnp.sign(here.step), extra)
-        extra = jnp.where(near_an_edge(model, setting), jnp.clip(extra, -2, 2), extra)
+        stride = 2 * edge_units(model, here.point + here.step)
+        extra = jnp.where(edge, stride * drifting * jnp.sign(here.step), extra)
+        extra = jnp.where(near_an_edge(model, setting), jnp.clip(extra, -stride, stride), extra)
         extra, length = jnp.where(bold, extra, 0), jnp.where(bold, jnp.maximum(length, 1e-3), 0)
     reached = run._replace(
         value=value,
@@ -279,8 +230,8 @@ def step(
     if not members.can_move(model):
         return following
 
-    cancels = info.eps * size * jnp.sqrt(totals.mass.sum()) > (1e-8 if double else 0.02)
-    blurred = (top.status != 0) | cancels & (size > jnp.maximum(run.tolerated, 100))
+    cancels = noise > (1e-8 if double else 0.02)
+    blurred = (top.status != 0) | cancels & (size > jnp.maximum(run.tolerated, stopping.CANCELLING))
     move = blurred & (run.moves < 2) & jnp.isfinite(value) & (plain | accept)
 
     def moved() -> Run:
@@ -289,7 +240,3 @@ def step(
         return select(move, fresh._replace(n_iter=run.n_iter, moves=run.moves + 1), following)
 
     return lax.cond(anywhere(move), moved, lambda: following)
-
-
-def default_distance(dtype: Any) -> float:
-    return 1e-5 if np.dtype(dtype).itemsize == 8 else 0.01

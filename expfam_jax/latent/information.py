@@ -14,6 +14,7 @@ from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import nan_unless
 from expfam_jax.latent import driver, members, survey
+from expfam_jax.latent.maximisation import edge_units, near_an_edge
 from expfam_jax.latent.records import At, Model, Rows, Setting
 from expfam_jax.numerics import backend, triangular
 
@@ -67,10 +68,9 @@ def _informed(model: Model, setting: Setting, at: At, complete: _Matrix) -> Bool
     others = setting.allowed & (jnp.arange(model.k) != at.logs.argmax(1)[:, None])
     free = jnp.concatenate([jnp.ones(at.members.size, bool), others.ravel()])
     eps = jnp.finfo(complete.dtype).eps
-    least = np.where(driver.near_an_edge(model, setting), _NO_COUNT, 0) * (
-        1 if eps < 1e-10 else 1e3
-    )
-    noise = jnp.sqrt(16 * eps * jnp.abs(jnp.diagonal(complete)) + least.astype(complete.dtype))
+    least = near_an_edge(model, setting) * _NO_COUNT * (1 if eps < 1e-10 else 1e3)
+    unit = edge_units(model, setting.flat(at.members, at.logs))
+    noise = jnp.sqrt(16 * eps * jnp.abs(jnp.diagonal(complete)) + least.astype(eps.dtype) / unit**2)
     return triangular.reduce(complete, free, noise).kept
 
 

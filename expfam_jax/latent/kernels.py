@@ -13,9 +13,9 @@ from expfam_jax.core.centring import Frame, Params
 from expfam_jax.core.definition import ravel
 from expfam_jax.core.gradients import differentiable, nan_unless, select
 from expfam_jax.core.status import Status
-from expfam_jax.latent import driver, information, members, racing, starts, survey
+from expfam_jax.latent import driver, information, members, racing, starts, stopping, survey
 from expfam_jax.latent.driver import RUNNING, Run
-from expfam_jax.latent.maximisation import amounts, bounded, floors
+from expfam_jax.latent.maximisation import amounts, bounded, dilution, floors
 from expfam_jax.latent.records import At, Model, Rows, Setting
 from expfam_jax.numerics import backend
 
@@ -128,7 +128,7 @@ def narrow(plan: Plan, width: int, afresh: bool, runs: Run) -> tuple[Run, Int[Ar
     return kept, runs.n_iter.sum(1, dtype=jnp.int32) - kept.n_iter.sum(1, dtype=jnp.int32)
 
 
-def _on_the_edge(model: Model, setting: Setting, params: Params) -> Params:
+def _on_the_edge(model: Model, setting: Setting, params: Params, mass: Array) -> Params:
     """Probabilities and counts' means that have come to rest at their floor are 0 or 1."""
     of_means, of_probabilities = floors(jax.tree.leaves(params)[0].dtype)
     near = 1000 if of_means < 1e-9 else 30
@@ -141,8 +141,9 @@ def _on_the_edge(model: Model, setting: Setting, params: Params) -> Params:
         ):
             value = params[name]
             least: Any = near * (100 * of_probabilities if own else of_means)
-            if kind == "positive" and amounts(model).any():
-                least *= jnp.where(amounts(model), jnp.abs(setting.interior), 1).min()
+            if kind == "positive":
+                unit = jnp.where(amounts(model), jnp.abs(setting.interior), 1).min()
+                least *= unit * dilution(mass.min())
             params[name] = jnp.where(
                 value < least,
                 0,
@@ -172,7 +173,7 @@ def conclude(sort: bool, model: Model, setting: Setting, runs: Run) -> Solution:
     at = setting.at(run.here.point, run.shifts)
     order = model.order(at) if sort else jnp.arange(model.k)
     at = model.tidied(at, order)
-    params = _on_the_edge(model, setting, model.params(at))
+    params = _on_the_edge(model, setting, model.params(at), run.mass)
     # If no run is alive, the mildest failure speaks for them.
     status = jnp.where(jnp.isinf(run.score), runs.status.max(), run.status)
     status = jnp.where(status == RUNNING, Status.MAX_ITER, status)
@@ -184,7 +185,7 @@ def conclude(sort: bool, model: Model, setting: Setting, runs: Run) -> Solution:
     status = jnp.where(collapsed, Status.DEGENERATE, status)
     df = run.free + setting.allowed.sum(dtype=jnp.int32) - model.simplices
     if model.k > 1:
-        empty = driver.is_empty(run.mass)[order] & (status == Status.CONVERGED)
+        empty = stopping.is_empty(run.mass)[order] & (status == Status.CONVERGED)
         status = jnp.where(empty.any(), Status.NOT_IDENTIFIED, status)
         params.update(nan_unless(~empty, model.split(params)[0]))
     for name, mask in setting.unseen.items():

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int, PyTree
 
 from expfam_jax.core import inversion
@@ -21,6 +22,7 @@ from expfam_jax.mle.moments import restate
 from expfam_jax.numerics.linalg import add_along
 
 _FEW = 10  # rows
+_FLOORED = 100  # rows, up to which a mean has the whole of its floor
 
 
 def _by_factor(family: Any, layout: Layout, function: Any) -> Any:
@@ -59,6 +61,23 @@ def amounts(model: Model) -> Bool[np.ndarray, " statistics"]:
     return np.concatenate(_by_factor(model.family, model.statistic, of), axis=None)
 
 
+def near_an_edge(model: Model, setting: Setting) -> Bool[np.ndarray, " size"]:
+    """The coordinates that may run to infinity while the likelihood stays bounded."""
+    of_one = (
+        bounded(model)
+        if model.family.definition.curve is None
+        else np.zeros(model.layout.size, bool)
+    )
+    return np.concatenate([np.tile(of_one, model.k), np.ones(setting.allowed.size, bool)])
+
+
+def edge_units(model: Model, point: Float[Array, " size"]) -> Float[Array, " size"] | int:
+    """The change in each coordinate near an edge that changes its mean by a factor of order 1."""
+    if model.family.definition.curve or not (mask := np.tile(amounts(model), model.k)).any():
+        return 1
+    return jnp.where(np.pad(mask, (0, len(point) - len(mask))), jnp.abs(point), 1)
+
+
 def interior(model: Model, centre: Float[Array, "*event"]) -> Float[Array, " statistics"]:
     """A mean of T inside its range. That of an amount comes from the rows' `centre`."""
     dtype = centre.dtype
@@ -82,12 +101,21 @@ def floors(dtype: Any) -> tuple[float, float]:
     return (1e-12, 1e-15) if np.dtype(dtype).itemsize == 8 else (1e-6, 1e-10)
 
 
+def dilution(mass: Float[Array, "..."]) -> Float[Array, "..."]:
+    """Over many rows the floor under a mean of 0 is lowered, so that it holds no more events."""
+    return _FLOORED / jnp.maximum(mass, _FLOORED)
+
+
 def off_the_edge(model: Model, setting: Setting, totals: Totals) -> Totals:
     """With a trace of an interior point, so that η stays finite and can come back."""
     mass, sums, counts = totals
     of_means, of_probabilities = floors(mass.dtype)
     if (mask := bounded(model)).any():
-        sums = jnp.where(mask, sums + of_means * (mass[:, None] * setting.interior - sums), sums)
+        inside = mass[:, None] * setting.interior
+        # Near any edge but 0, a smaller trace would be rounded away.
+        share = jnp.where(jnp.abs(sums) < jnp.abs(inside), jnp.abs(sums / inside), 1)
+        share = jnp.maximum(lax.stop_gradient(share), dilution(mass)[:, None])
+        sums = jnp.where(mask, sums + of_means * share * (inside - sums), sums)
     return Totals(
         mass, sums, counts + of_probabilities * counts.sum(1, keepdims=True) * setting.allowed
     )
@@ -121,6 +149,7 @@ class Maximum(NamedTuple):
     status: Int[Array, ""]  # CONVERGED, DEGENERATE or IMPRECISE
     sizes: Float[Array, " k"]  # of the terms that cancel in a log-density
     peaks: Float[Array, " k"]  # the mean log-density of a member's own rows, less log h
+    eta: Float[Array, "k statistics"]
     means: Float[Array, "k statistics"]
 
 
@@ -133,7 +162,7 @@ def _solve(model: Model, means: PyTree, frames: Frame, mass: Array) -> tuple[Arr
     far = jnp.full_like(frames.shift, jnp.inf)
     if model.statistic.size == 1 and bounded(model).all():
         # At the edge one standard error spans many decades, so solve as if one event were expected.
-        least = floors(mass.dtype)[0]
+        least = floors(mass.dtype)[0] * dilution(mass)
         mass = jnp.maximum(mass, 1 / jnp.maximum(jnp.abs(jax.vmap(ravel)(means)[:, 0]), least))
     problem = Problem(family, means, jax.tree.map(jnp.abs, means), frames, far, -far, mass)
     found = inversion.solve(problem, inversion.default_tol(mass.dtype), inversion.DEFAULT_MAX_ITER)
@@ -172,4 +201,4 @@ def maximise(model: Model, setting: Setting, at: At, totals: Totals) -> Maximum:
     total = counts.sum(1, keepdims=True)
     logs = jnp.where(total > info.tiny**0.5, jnp.log(counts / total), at.logs)
     peaks = add_along(eta * means, 1) - partition
-    return Maximum(point, logs, free, status.astype(jnp.int32), sizes, peaks, means)
+    return Maximum(point, logs, free, status.astype(jnp.int32), sizes, peaks, eta, means)

@@ -16,7 +16,7 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.core.progress import Progress
 from expfam_jax.core.runs import Table
 from expfam_jax.core.status import Status
-from expfam_jax.latent import driver, evaluation, history, information, kernels, search, survey
+from expfam_jax.latent import evaluation, history, information, kernels, search, stopping, survey
 from expfam_jax.latent.kernels import Plan, Solution
 from expfam_jax.latent.model import Model
 from expfam_jax.latent.passes import StreamPasses
@@ -94,7 +94,7 @@ def search_of(
         setting,
         init,
         mode.xp.asarray(key_data(options.seed))[None],
-        driver.default_distance(mode.dtype) if options.tol is None else options.tol,
+        stopping.default_distance(mode.dtype) if options.tol is None else options.tol,
         options.max_iter,
         Progress(options.progress, "EM", "passes"),
     )

@@ -144,6 +144,16 @@ def test_a_family_of_two_functions(rng):
 
     point, stderr = (np.r_[a["weights"][0], *a["eta"]] for a in (result.params, result.stderr))
     assert_is_the_maximum(result, log_likelihood, point, stderr)
+    # At these shapes the rounding of log x moves the maximum by more than the tolerance.
+    narrow = np.r_[rng.gamma(1e9, 1e-9, 120), rng.gamma(1e9, 2e-9, 80)]
+    with pytest.warns(ef.FitWarning, match="IMPRECISE"):
+        ef.em(L.mixture(gamma, 2), narrow)
+
+
+def test_a_rare_event_among_many_rows_keeps_its_rate_in_float32():
+    x, weights = jnp.array([0.0, 1, 60], "float32"), jnp.array([1e7, 100, 1e6], "float32")
+    result = ef.em(L.mixture(F.poisson(), 2), x, weights=weights, restarts=1)
+    assert_close(result.params["rate"], [1e-5, 60], 1e-3)
 
 
 def test_a_product_with_a_probability_of_zero(rng):

@@ -7,7 +7,9 @@ from tests.stress.hard_fits import continuous, counts, fits
 from tests.stress.hard_fits.case import Case
 from tests.stress.hard_fits.jets import (
     exp,
+    log,
     log1mexp,
+    log1p,
     log_ndtr,
     logaddexp,
     softplus,
@@ -67,6 +69,12 @@ def _draw_poisson(d):
     return d.rng.poisson(rate, d.shape), [rate]
 
 
+def _poisson(x, rate):
+    """Without terms that cancel. Where members coincide, the judge goes by tiny gains in this."""
+    near = x * where(2 * value_of(rate) > x, log1p((rate - x) / x), log(rate / x)) - (rate - x)
+    return where(x > 0, near + counts.poisson(x, x), -rate)
+
+
 def _draw_gamma(d):
     shape = d.decades(-0.5, 3)
     rate = shape / d.unit * d.decades(-1, 1)
@@ -121,7 +129,7 @@ _WEIBULL = continuous.CASES["weibull"]
 
 CASES = {
     "mixture normal": _mixture(F.normal(), _draw_normal, continuous.normal, [False, True]),
-    "mixture poisson": _mixture(F.poisson(), _draw_poisson, counts.poisson, [True], squeezes=0),
+    "mixture poisson": _mixture(F.poisson(), _draw_poisson, _poisson, [True], squeezes=0),
     "mixture gamma": _mixture(F.gamma(), _draw_gamma, continuous.gamma, [True, True], squeezes=0.3),
     "censored normal": _censored(
         F.normal, _draw_normal, lambda g, x, *p: continuous.normal(x, *p), _normal_tails
