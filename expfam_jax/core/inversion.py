@@ -26,6 +26,7 @@ from expfam_jax.core.definition import (
 )
 from expfam_jax.core.factors import Columns
 from expfam_jax.core.gradients import gate, nan_unless, select
+from expfam_jax.core.newton import MARGIN
 from expfam_jax.core.problem import Problem, Solution, publish
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import linalg
@@ -107,7 +108,7 @@ def _by_closed_form(
     patterns = 1 - 2 * np.stack([0 * index, index % 2, index // 2 % 2])[: layout.size]
     resolved = jnp.isfinite(value)
     for signs in patterns:
-        resolved &= squared_noise(jnp.asarray(signs, t.dtype)) <= tolerance**2
+        resolved &= squared_noise(jnp.asarray(signs, t.dtype)) <= (MARGIN * tolerance) ** 2
     status = jnp.where(resolved, Status.CONVERGED, Status.IMPRECISE)
     still = jax.tree.map(jnp.zeros_like, eta)
     published = publish(definition, frame, params, eta)

@@ -13,7 +13,9 @@ _LENGTH = 4.0  # of a probe, in tolerances
 _LONGEST = 0.05  # over a longer one, a skewed family's gradient is not linear
 _STRAIGHT = 5e-5  # over one this short, any family's is
 _HIDDEN = 32  # how many times the rounding that a formula can know may hide inside a function
-_SHARES = (1, -0.93, 0.85, -0.79)  # of that length, for each probe in turn
+_CLOSE = 0.01  # a probe that misses by more than this share of its move has met such rounding
+# Of that length, for each probe in turn. They differ so that not all move by one unit of rounding.
+_SHARES = (1, -0.75, 1.38, -0.87)
 
 
 def _probe(
@@ -23,8 +25,8 @@ def _probe(
     free: Vector,
     rounding: Vector,
     length: Float[Array, " fits"],
-) -> Bool[Array, " fits"]:
-    """Whether the gradient follows the Hessian over a short move in every coordinate.
+) -> tuple[Bool[Array, " fits"], Bool[Array, " fits"]]:
+    """Whether the gradient follows the Hessian over a short move, and whether it does so closely.
 
     This measures what no formula can know of a user's function: rounding inside it that drowns
     the move, or a Hessian that is wrong. A coordinate that is not free must already be solved,
@@ -43,6 +45,8 @@ def _probe(
     missed = along(along(there.gradient, last.at.gradient, -1), expected, -1)
     # In float32 a Hessian that changes much over the move is more likely noisy than skewed.
     miss, bend = (0.1, 0.5) if length.dtype.itemsize == 8 else (0.25, 0.15)
+    if length.dtype.itemsize == 8:  # more noise than this would show in the standard errors
+        bend = jnp.where(length <= _STRAIGHT, 0.01, bend)
     follows = entrywise(
         lambda m, w, e: (jnp.abs(m) <= miss * jnp.abs(w)) & (jnp.abs(e - w) <= bend * jnp.abs(w)),
         missed,
@@ -58,7 +62,8 @@ def _probe(
 
     residual = along(last.at.gradient, times(last.at.hessian, last.step), 1)
     solved = entrywise(is_solved, residual, rounding, diagonal(last.at.hessian))
-    return every(entrywise(jnp.where, free, follows, solved))
+    close = entrywise(lambda f, m, w: ~f | (jnp.abs(m) <= _CLOSE * jnp.abs(w)), free, missed, wanted)
+    return every(entrywise(jnp.where, free, follows, solved)), every(close)
 
 
 def passes_probes(
@@ -77,13 +82,14 @@ def passes_probes(
     shares = jnp.asarray(_SHARES, length.dtype)
     doubtful = (_HIDDEN * last.noise > tolerance) & (last.noise <= tolerance)
 
-    def again(probed: tuple[Array, Array]) -> tuple[Array, Array]:
-        count, passed = probed
-        follows = _probe(objective, last, inverted, free, rounding, shares[count] * length)
-        return count + 1, passed & (follows | (count > 0) & ~doubtful)
+    def again(probed: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, passed, doubtful = probed
+        follows, close = _probe(objective, last, inverted, free, rounding, shares[count] * length)
+        doubtful |= (count == 0) & ~close
+        return count + 1, passed & (follows | (count > 0) & ~doubtful), doubtful
 
-    def goes_on(probed: tuple[Array, Array]) -> Bool[Array, ""]:
-        count, passed = probed
+    def goes_on(probed: tuple[Array, ...]) -> Bool[Array, ""]:
+        count, passed, doubtful = probed
         return (count == 0) | (count < len(shares)) & (passed & doubtful).any()
 
-    return lax.while_loop(goes_on, again, (jnp.int32(0), jnp.ones_like(doubtful)))[1]
+    return lax.while_loop(goes_on, again, (jnp.int32(0), jnp.ones_like(doubtful), doubtful))[1]

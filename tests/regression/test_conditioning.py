@@ -47,6 +47,16 @@ def test_the_unit_and_origin_of_a_normal_response(rng, shift, unit):
     assert_close(result.stderr / unit, plain.stderr, 1e-6)
 
 
+def test_tiny_residuals_on_correlated_columns(rng):
+    first, faint, last = rng.normal(size=(3, 60))
+    X = np.column_stack([np.ones(60), first, first + 1e-5 * faint, faint + last])
+    y = X @ [1, 2, -1, 3] + 1e-8 * rng.normal(size=60)
+    result = ef.glm(F.normal(), X, y)
+    with mpmath.workdps(50):
+        exact = np.array(mpmath.qr_solve(X.tolist(), y.tolist())[0], float).ravel()
+    assert_close((result.coef - exact) / result.stderr, np.zeros(4), atol=1e-5)
+
+
 def test_groups_whose_means_are_many_decades_apart():
     X, y = np.column_stack([np.ones(4), [0, 0, 1, 1]]), np.array([1, 2, 1e13, 1e13 + 2e6])
     result = ef.glm(F.poisson(), X, y)

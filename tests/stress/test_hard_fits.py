@@ -11,6 +11,7 @@ pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="nee
 
 QUICK = [("inverse_gamma", "float32"), ("weibull", "float32"), ("wishart", "float32")]
 COSTLY = [("glm cloglog", "float64"), ("glm gamma log", "float32"), ("mixture poisson", "float32")]
+COSTLY += [("user's dirichlet", "float32"), ("user's von_mises", "float64")]
 
 
 @pytest.mark.parametrize(("name", "dtype"), QUICK + COSTLY)
