@@ -149,6 +149,8 @@ def _run(
 ) -> PyTree:
     """Run the kernel on the fits from `span[0]` up to `span[1]`, or on all."""
     total = jax.tree.leaves(fits, _is_shifted)[0].shape[0]
+    if isinstance(shared, Packed):
+        shared = backend.unfused(shared.unpack())
 
     def run_block(fits: PyTree) -> PyTree:
         with backend.full_precision():
@@ -227,22 +229,21 @@ def map_fits(
         part = arguments(select)
         if select.stop - select.start > block:
             part = jax.tree.map(_Shifted.around, part)
-        return _run(kernel, static, block, None, part, None, shared, span)
+        return _run(kernel, static, block, None, part, None, common, span)
 
-    most = max(1, backend.current().task // (block * cost))
-    if one_shape and total and backend.current().is_host:
-        most = min(most, _ONE_SHAPE)
-        if total < most * block:
-            fits = jax.tree.map(lambda a: a[np.minimum(np.arange(most * block), total - 1)], fits)
-        return _run_tasks(run, total, block, most)
-    if total <= block:
+    is_host = backend.current().is_host
+    one_shape &= is_host and total > 0
+    if total <= block and not one_shape:
         select = _padding(total, block)
         given = Packed.of(np, (*arguments(select), *shared))
         found = _run_packed(kernel, static, given).on_host().unpack()
         return found if select is None else jax.tree.map(lambda a: a[:total], found)
-    if not backend.current().is_host:
-        shared = jax.device_put(shared)  # once, and not with each task
-    return _run_tasks(run, total, block, min(most, next_power(4, total // block + 1) // 4))
+    common = Packed.of(np, shared) if is_host else jax.device_put(shared)  # not with each task
+    most = max(1, backend.current().task // (block * cost))
+    most = min(most, _ONE_SHAPE if one_shape else next_power(4, total // block + 1) // 4)
+    if total < most * block:
+        fits = jax.tree.map(lambda a: a[np.minimum(np.arange(most * block), total - 1)], fits)
+    return _run_tasks(run, total, block, most)
 
 
 def _padding(total: int, block: int) -> Int[np.ndarray, " padded"] | None:

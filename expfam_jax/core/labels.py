@@ -221,7 +221,9 @@ def label_columns(groups: Any, rows: int) -> dict[str, Any]:
 def _sorted_codes(values: Any) -> tuple[Int[np.ndarray, " rows"], np.ndarray]:
     import pandas as pd
 
-    codes, levels = pd.factorize(values)
+    codes, levels = pd.factorize(
+        values, size_hint=4096
+    )  # a table for every row would miss the cache
     levels = np.asarray(levels)
     try:
         order = np.argsort(levels, kind="stable")
@@ -229,7 +231,7 @@ def _sorted_codes(values: Any) -> tuple[Int[np.ndarray, " rows"], np.ndarray]:
         raise TypeError("The labels in groups are of mixed types, and cannot be sorted.") from None
     rank = np.full(len(levels) + 1, -1)  # the last entry serves the code of a missing label, −1
     rank[order] = np.arange(len(levels))
-    return rank[codes], levels[order]
+    return rank.take(codes), levels[order]
 
 
 def factorize(columns: Mapping[str, Any]) -> tuple[Int[np.ndarray, " rows"], Axis]:

@@ -1,21 +1,28 @@
 """Measuring the rounding inside a function, where the Newton iteration has stopped."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from expfam_jax.core.steps import Expansion, Iterate, along, gradient_rounding
-from expfam_jax.numerics.linalg import Matrix, Vector, diagonal, entrywise, every, times
+from expfam_jax.numerics.linalg import Matrix, Vector, diagonal, dot, entrywise, every, times
 
 _LENGTH = 4.0  # of a probe, in tolerances
 _LONGEST = 0.05  # over a longer one, a skewed family's gradient is not linear
 _STRAIGHT = 5e-5  # over one this short, any family's is
 _HIDDEN = 32  # how many times the rounding that a formula can know may hide inside a function
-_CLOSE = 0.01  # a probe that misses by more than this share of its move has met such rounding
-# Of that length, for each probe in turn. They differ so that not all move by one unit of rounding.
+_CLOSE = 0.01  # a probe that is off by more than this share has met rounding, or skew
+# Of the length, for each probe in turn. They differ so that not all move by one unit of rounding.
 _SHARES = (1, -0.75, 1.38, -0.87)
+
+
+class _Probed(NamedTuple):
+    follows: Bool[Array, " fits"]
+    closely: Bool[Array, " fits"]
+    bend: Float[Array, " fits"]  # half the relative change of the curvature along the move
 
 
 def _probe(
@@ -25,8 +32,8 @@ def _probe(
     free: Vector,
     rounding: Vector,
     length: Float[Array, " fits"],
-) -> tuple[Bool[Array, " fits"], Bool[Array, " fits"]]:
-    """Whether the gradient follows the Hessian over a short move, and whether it does so closely.
+) -> _Probed:
+    """Whether the gradient follows the Hessian over a short move in every coordinate.
 
     This measures what no formula can know of a user's function: rounding inside it that drowns
     the move, or a Hessian that is wrong. A coordinate that is not free must already be solved,
@@ -45,8 +52,6 @@ def _probe(
     missed = along(along(there.gradient, last.at.gradient, -1), expected, -1)
     # In float32 a Hessian that changes much over the move is more likely noisy than skewed.
     miss, bend = (0.1, 0.5) if length.dtype.itemsize == 8 else (0.25, 0.15)
-    if length.dtype.itemsize == 8:  # more noise than this would show in the standard errors
-        bend = jnp.where(length <= _STRAIGHT, 0.01, bend)
     follows = entrywise(
         lambda m, w, e: (jnp.abs(m) <= miss * jnp.abs(w)) & (jnp.abs(e - w) <= bend * jnp.abs(w)),
         missed,
@@ -62,8 +67,14 @@ def _probe(
 
     residual = along(last.at.gradient, times(last.at.hessian, last.step), 1)
     solved = entrywise(is_solved, residual, rounding, diagonal(last.at.hessian))
-    close = entrywise(lambda f, m, w: ~f | (jnp.abs(m) <= _CLOSE * jnp.abs(w)), free, missed, wanted)
-    return every(entrywise(jnp.where, free, follows, solved)), every(close)
+    close = entrywise(
+        lambda f, m, w: ~f | (jnp.abs(m) <= _CLOSE * jnp.abs(w)), free, missed, wanted
+    )
+    return _Probed(
+        every(entrywise(jnp.where, free, follows, solved)),
+        every(close),
+        dot(move, expected) / dot(move, wanted) - 1,
+    )
 
 
 def passes_probes(
@@ -82,14 +93,21 @@ def passes_probes(
     shares = jnp.asarray(_SHARES, length.dtype)
     doubtful = (_HIDDEN * last.noise > tolerance) & (last.noise <= tolerance)
 
-    def again(probed: tuple[Array, ...]) -> tuple[Array, ...]:
-        count, passed, doubtful = probed
-        follows, close = _probe(objective, last, inverted, free, rounding, shares[count] * length)
-        doubtful |= (count == 0) & ~close
-        return count + 1, passed & (follows | (count > 0) & ~doubtful), doubtful
+    def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        count, passed, doubtful, first_bend = state
+        share, first = shares[count], count == 0
+        follows, closely, bend = _probe(objective, last, inverted, free, rounding, share * length)
+        if length.dtype.itemsize == 8:
+            # Skew bends in proportion to the move. Any other bend would show in the errors.
+            first_bend = jnp.where(first, bend, first_bend)
+            follows &= ~(jnp.abs(bend - share * first_bend) > _CLOSE + 6 * first_bend**2)
+            closely &= ~(jnp.abs(bend) > _CLOSE)
+        doubtful |= first & ~closely
+        return count + 1, passed & (follows | ~first & ~doubtful), doubtful, first_bend
 
-    def goes_on(probed: tuple[Array, ...]) -> Bool[Array, ""]:
-        count, passed, doubtful = probed
+    def goes_on(state: tuple[Array, ...]) -> Bool[Array, ""]:
+        count, passed, doubtful, _ = state
         return (count == 0) | (count < len(shares)) & (passed & doubtful).any()
 
-    return lax.while_loop(goes_on, again, (jnp.int32(0), jnp.ones_like(doubtful), doubtful))[1]
+    state = jnp.int32(0), jnp.ones_like(doubtful), doubtful, jnp.zeros_like(length)
+    return lax.while_loop(goes_on, again, state)[1]

@@ -19,6 +19,7 @@ from expfam_jax.core.mode import Mode
 from expfam_jax.core.padding import pad, padded_length
 from expfam_jax.core.sharding import Across, Axes, on_devices
 from expfam_jax.core.tiles import SMALL_JOB, cut_windows, in_window, lengthen, shared_out
+from expfam_jax.numerics import backend
 
 _NARROWEST = 16
 _TILE = 2**13  # rows
@@ -163,11 +164,13 @@ class Table(NamedTuple):
 
     def _by_tiles(self, kernel: Kernel, per_fit: PyTree, length: int) -> tuple[PyTree, PyTree]:
         """One long run as a batch of short ones, which needs no padding and uses every core."""
+        # XLA would transpose a block of several tiles to multiply it by what they share.
+        alone = kernel._replace(cost=lambda rows: max(kernel.cost(rows), backend.current().block))
 
         def run(begin: int, tiles: int) -> tuple[PyTree, PyTree]:
             part = jax.tree.map(lambda a: a[0, begin : begin + tiles * _TILE], self.rows)
             part = reshape_batch(part, 1, (tiles, _TILE))
-            return Table(self.mode, part, tiles, np.array([_TILE]), False).map(kernel, per_fit)
+            return Table(self.mode, part, tiles, np.array([_TILE]), False).map(alone, per_fit)
 
         tiles, rest = divmod(length, _TILE)
         body = reshape_batch(run(0, tiles)[1], 2, (1, tiles * _TILE))
