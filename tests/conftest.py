@@ -91,7 +91,7 @@ def compilations():
 
 @pytest.fixture(autouse=True)
 def _release_compiled_code():
-    """Linux gives a process 65,530 memory maps, and XLA crashes once its programs hold them all."""
+    """Between tests, or the library would do it within one that counts compilations."""
     programs = jax.extend.backend.get_backend().live_executables
     before = len(programs()) // 32
     yield

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import expfam_jax as ef
-from expfam_jax.core import batching
+from expfam_jax.core import batching, crowding
 from expfam_jax.core.mode import FLOAT64
 from tests.checks import assert_close
 
@@ -85,6 +85,19 @@ def _interruptible():
     yield
     gc.enable()
     signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.skipif(not crowding._HELD.exists(), reason="only Linux counts memory maps")
+@pytest.mark.parametrize(("allowed", "releases"), [(10, 1), (10**9, 0)])
+def test_programs_are_released_before_the_maps_run_out(monkeypatch, tmp_path, allowed, releases):
+    (tmp_path / "allowed").write_text(f"{allowed}\n")
+    cleared = []
+    monkeypatch.setattr(jax, "clear_caches", lambda: cleared.append(True))
+    monkeypatch.setattr(crowding, "_ALLOWED", tmp_path / "allowed")
+    monkeypatch.setattr(crowding, "_new_kernels", crowding._BETWEEN_COUNTS - 1)
+    family = ef.Family(lambda eta: eta**2 / 2, lambda x: x)
+    assert [family.mean(3.0) for _ in range(3)] == [3, 3, 3]
+    assert len(cleared) == releases
 
 
 @pytest.mark.usefixtures("_interruptible")

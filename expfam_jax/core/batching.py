@@ -10,7 +10,7 @@ import itertools
 import math
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -20,6 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int, PyTree
 
+from expfam_jax.core.crowding import note_new_kernel
 from expfam_jax.core.mode import Mode, is_traced
 from expfam_jax.core.packing import Packed
 from expfam_jax.core.sharding import on_devices
@@ -31,10 +32,9 @@ _ALIGNMENT = 64  # bytes: a NumPy array aligned so enters JAX without a copy
 
 
 def next_power(base: int, at_least: float) -> int:
-    power = 1
-    while power < at_least:
-        power *= base
-    return power
+    """The base must be a power of 2."""
+    bits = max(math.ceil(at_least) - 1, 0).bit_length()
+    return 1 << bits + -bits % (base.bit_length() - 1)
 
 
 @functools.cache
@@ -148,6 +148,7 @@ def _run(
     span: Int[Array, "2"] | None,
 ) -> PyTree:
     """Run the kernel on the fits from `span[0]` up to `span[1]`, or on all."""
+    note_new_kernel()
     total = jax.tree.leaves(fits, _is_shifted)[0].shape[0]
     if isinstance(shared, Packed):
         shared = backend.unfused(shared.unpack())
@@ -185,8 +186,20 @@ def _run(
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _run_packed(kernel: Callable[..., PyTree], static: tuple[Hashable, ...], given: Packed) -> Any:
+    note_new_kernel()
     with backend.full_precision():
         return Packed.of(jnp, backend.unfused(kernel(*static, *backend.unfused(given.unpack()))))
+
+
+def run_in_turn(steps: Sequence[tuple[Any, tuple[Hashable, ...]]], arguments: PyTree) -> list[Any]:
+    """The results of (kernel, static) steps on one block, each being the next one's arguments.
+
+    Waking XLA's thread and waiting for it is a third of a small call, and here it is done once.
+    """
+    packed = [Packed.of(np, arguments)]
+    for kernel, static in steps:
+        packed.append(_run_packed(kernel, static, packed[-1]))
+    return [found.on_host().unpack() for found in packed[1:]]
 
 
 def map_fits(
@@ -235,8 +248,7 @@ def map_fits(
     one_shape &= is_host and total > 0
     if total <= block and not one_shape:
         select = _padding(total, block)
-        given = Packed.of(np, (*arguments(select), *shared))
-        found = _run_packed(kernel, static, given).on_host().unpack()
+        [found] = run_in_turn([(kernel, static)], (*arguments(select), *shared))
         return found if select is None else jax.tree.map(lambda a: a[:total], found)
     common = Packed.of(np, shared) if is_host else jax.device_put(shared)  # not with each task
     most = max(1, backend.current().task // (block * cost))

@@ -12,6 +12,7 @@ from jaxtyping import PyTree
 
 from expfam_jax.core import intake
 from expfam_jax.core.batching import map_fits
+from expfam_jax.core.crowding import note_new_kernel
 from expfam_jax.core.definition import Defined, Definition, Layout
 from expfam_jax.core.mode import Mode
 from expfam_jax.numerics import backend
@@ -198,6 +199,7 @@ def _vectorised(
     work: int,
     *trees: PyTree,
 ) -> PyTree:
+    note_new_kernel()
     leaves, structure = jax.tree.flatten(trees)
 
     def on_one(*leaves: jax.Array) -> PyTree:

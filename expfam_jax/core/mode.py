@@ -11,6 +11,7 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jaxtyping import PyTree
 
+from expfam_jax.core.crowding import release_if_crowded
 from expfam_jax.core.sharding import Split
 from expfam_jax.numerics import backend
 
@@ -147,6 +148,8 @@ def _scopes(mode: Mode) -> Iterator[AbstractContextManager[Any]]:
 def enter(*arguments: PyTree) -> Iterator[Mode]:
     """Choose the mode of a public call from its arguments, and compute in it."""
     mode = _choose(arguments)
+    if not mode.traced:
+        release_if_crowded()
     try:
         with ExitStack() as stack:
             for scope in _scopes(mode):

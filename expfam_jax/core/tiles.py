@@ -74,6 +74,13 @@ class _Whole:
         return per_run, jax.tree.unflatten(structure, padded), present
 
 
+def as_a_block(mode: Mode, per_run: PyTree, rows: PyTree) -> tuple[PyTree, PyTree, Any]:
+    """A reduction's arguments for one short run, which has no axis of lanes."""
+    per_run, rows = jax.tree.map(lambda a: a[None], (per_run, rows))
+    width = max(4, next_power(4, jax.tree.leaves(rows)[0].shape[1]))
+    return _Whole(mode, width)(None, per_run, rows)
+
+
 def cut_windows(mode: Mode, rows: Any, lane: Any, start: Any, width: int) -> Any:
     """`rows[lane, start : start + width]` for each pair."""
     if not mode.on_host:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from expfam_jax.core import inversion
-from expfam_jax.core.batching import map_fits
+from expfam_jax.core.batching import map_fits, run_in_turn
 from expfam_jax.core.broadcasting import Batched, batch_shape, reshape_batch
 from expfam_jax.core.centring import Frame
 from expfam_jax.core.definition import Definition, Layout, each_fit, inner
@@ -20,13 +20,14 @@ from expfam_jax.core.prior import Prior
 from expfam_jax.core.problem import Problem, Solution
 from expfam_jax.core.sharding import on_host
 from expfam_jax.core.status import Status, warn_of_failures
+from expfam_jax.core.tiles import Reduction, as_a_block
 from expfam_jax.mle.moments import Moments, mean_log_density
 from expfam_jax.mle.negative_binomial import fit_table, fit_with_size
 from expfam_jax.mle.priors import blame_prior, pose, read_prior
 from expfam_jax.mle.result import FitResult
 from expfam_jax.mle.sample import NanPolicy, Sample
 from expfam_jax.mle.source import Source, read_source
-from expfam_jax.mle.summary import Summary, summarize_sample
+from expfam_jax.mle.summary import Summary, reductions, summarize_sample
 from expfam_jax.mle.tallies import tally, tally_of
 from expfam_jax.mle.uncertainty import Fitted
 
@@ -108,11 +109,32 @@ def fit_summary(
     return FitResult(fits[0], fitted, summary._labels)
 
 
+def _summary_block(
+    reduction: Reduction, family: Family, rows: Any, present: Array, settings: tuple[Any, Any]
+) -> tuple[Any, ...]:
+    """The arguments of `_fit_block`, as `fit_summary` gives them, so that it compiles once."""
+    return family, reduction.kernel(*reduction.static, family, rows, present), None, *settings
+
+
+def _fit_short(
+    mode: Mode, family: Family, sample: Sample, reduction: Reduction, settings: tuple[Any, Any]
+) -> FitResult:
+    family = mode.floats(family)
+    steps = (_summary_block, (reduction,)), (_fit_block, (mode.traced,))
+    block = as_a_block(mode, family, (sample.x, sample.weights))
+    (_, moments, *_), fitted = run_in_turn(steps, (*block, settings))
+    return FitResult(family, reshape_batch(fitted._replace(n=moments.count), 1, ()), sample.labels)
+
+
 def fit_sample(
     mode: Mode, family: Family, sample: Sample, prior: Batched | None, settings: tuple[Any, Any]
 ) -> FitResult:
     """`fit` for arguments that have been read. It neither raises for bad data nor warns."""
     if not family.definition.profile:
+        if mode.on_host and prior is None and not sample.batch:
+            reduction, _ = reductions(mode, family, sample)
+            if 0 < len(sample.x) <= reduction.widest // 4:
+                return _fit_short(mode, family, sample, reduction, settings)
         return fit_summary(mode, summarize_sample(mode, family, sample), prior, settings)
     sizes = sample.runs.sizes
     if mode.on_host and sample.x.size and sizes.sum() > _WORTH_A_TALLY * len(sizes) > 0:

@@ -17,7 +17,7 @@ from expfam_jax.core.definition import Layout
 from expfam_jax.core.family import Family
 from expfam_jax.core.labels import Labels, factorize
 from expfam_jax.core.mode import Mode, enter
-from expfam_jax.core.tiles import Runs, reduce_runs
+from expfam_jax.core.tiles import Reduction, Runs, reduce_runs
 from expfam_jax.mle.moments import Moments, pooling, row_reduction
 from expfam_jax.mle.sample import NanPolicy, Sample, explain_bad_data
 from expfam_jax.mle.streams import as_a_tree, samples
@@ -130,15 +130,21 @@ def _merge(mode: Mode, a: Summary, b: Summary) -> Summary:
     return Summary(reshape_batch(family, 2, batch), reshape_batch(moments, 2, batch), labels)
 
 
-def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
-    layout, lanes = layout_of(family, sample.event), math.prod(sample.lanes)
-    if not (family.definition.closed_form or family.definition.factors or family.definition.curve):
+def reductions(mode: Mode, family: Family, sample: Sample) -> tuple[Reduction, Reduction]:
+    """That of the rows, and that of their moments."""
+    layout, definition = layout_of(family, sample.event), family.definition
+    if not (definition.closed_form or definition.factors or definition.curve):
         layout.require_dense()
+    first = row_reduction(definition, layout, sample.event, sample.omit, mode.traced)
+    return first, pooling(layout, mode.traced)
+
+
+def summarize_sample(mode: Mode, family: Family, sample: Sample) -> Summary:
+    lanes = math.prod(sample.lanes)
     spread = Batched.scalars(mode.floats(family)).spread(mode, sample.batch)
     moments = reduce_runs(
         mode,
-        row_reduction(family.definition, layout, sample.event, sample.omit, mode.traced),
-        pooling(layout, mode.traced),
+        *reductions(mode, family, sample),
         reshape_batch(spread, len(sample.batch), (lanes, len(sample.runs.sizes))),
         reshape_batch((sample.x, sample.weights), len(sample.lanes), (lanes,)),
         sample.runs,

@@ -172,6 +172,10 @@ def finite_alpha(fit: Fit, size: PerFit) -> PerFit:
     return jnp.where(jnp.isfinite(size) & (size > 0), 1 / size, tiny)
 
 
+def with_found_size(plan: Plan, fit: Fit, run: Run) -> Fit:
+    return of_size(fit, finite_alpha(fit, run.size)) if plan.size else fit
+
+
 def searcher(plan: Plan, free: Free, kept: Free, **options: Any) -> Search:
     """The search over the `free` coordinates and any size. Firth's penalty is over the `kept`."""
 

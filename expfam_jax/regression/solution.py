@@ -16,7 +16,7 @@ from expfam_jax.regression.basis import Basis
 from expfam_jax.regression.block import Fit, Given, Plan
 from expfam_jax.regression.scoring import Free, Matrices, PerFit, Points, Run
 from expfam_jax.regression.separation import UNDETERMINED
-from expfam_jax.regression.size import finite_alpha, of_size
+from expfam_jax.regression.size import finite_alpha, with_found_size
 
 
 class Solution(NamedTuple):
@@ -91,7 +91,7 @@ def _blur(fit: Fit, basis: Basis, point: Points, information: Matrices) -> PerFi
 
 
 def measure(plan: Plan, fit: Fit, basis: Basis, run: Run, free: Free) -> Measured:
-    fit = of_size(fit, finite_alpha(fit, run.size)) if plan.size else fit
+    fit = with_found_size(plan, fit, run)
     exact = fit.model.canonical and not plan.firth and run.hessian is not None
     information = run.hessian if exact else each(scoring.information, fit, run.point)
     root, _, inflation = scoring.factor(information, free)

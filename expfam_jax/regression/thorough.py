@@ -18,7 +18,7 @@ from expfam_jax.regression.block import Block, Fit, Given, Plan
 from expfam_jax.regression.rotation import Rotation, coordinates, in_basis, most_inflation, rotate
 from expfam_jax.regression.scoring import Free, Points, Run
 from expfam_jax.regression.separation import Separation, separate
-from expfam_jax.regression.size import finite_alpha, of_size, searcher
+from expfam_jax.regression.size import searcher, with_found_size
 from expfam_jax.regression.solution import (
     Measured,
     Solution,
@@ -67,7 +67,7 @@ def _is_adrift(
 
     A coefficient of rows that are all but certain can then be far off, though by no standard error.
     """
-    fit = of_size(fit, finite_alpha(fit, run.size)) if plan.size else fit
+    fit = with_found_size(plan, fit, run)
     error = run.error * jnp.sqrt(fit.n * fit.unit)
     rounding = jnp.finfo(error.dtype).eps * basis.growth
     return each(scoring.drift, fit, run.point, measured.root, error, rounding) > 0.25
