@@ -85,6 +85,15 @@ def test_a_mean_that_is_drawn_directly_has_the_moments_of_t(family, x, request):
     np.testing.assert_allclose(means.std(0), spread, 0.02)
 
 
+def test_refits_that_share_a_statistic_stay_in_their_places(rng):
+    die = ef.Family.from_support(lambda x: x, ef.support.integers(0, 5))
+    x = rng.binomial(5, [[0.3], [0.8], [0.5]], (3, 60))
+    result = ef.fit(die, x, weights=np.array([[4], [1], [2]]) * np.ones(60))
+    resampled = bootstrap(result, 999)
+    np.testing.assert_allclose(resampled.stderr["eta"], result.stderr["eta"], 0.1)
+    assert (np.abs(resampled.bias["eta"]) < 0.2 * result.stderr["eta"]).all()
+
+
 def test_limits_count_as_estimates_and_a_prior_is_kept():
     found = bootstrap(ef.fit(F.poisson(), [0, 0, 1]), 4000)
     assert np.mean(found.status == ef.Status.NO_MLE) == pytest.approx(np.exp(-1), abs=0.03)

@@ -17,6 +17,7 @@ from expfam_jax.core.definition import Definition, each_fit
 from expfam_jax.core.family import Family
 from expfam_jax.core.gradients import select
 from expfam_jax.core.problem import Problem
+from expfam_jax.inference._distinct import once_each
 from expfam_jax.inference.resampling.refits import Job, Key, Refits, pick, require_few_draws
 from expfam_jax.mle.priors import pose_in_frame
 from expfam_jax.mle.result import FitResult
@@ -26,6 +27,7 @@ from expfam_jax.numerics.loops import anywhere
 
 _LANES = 40  # resamples drawn side by side: it divides the usual counts, and fills the vector units
 _AT_ONCE = 2**26  # numbers that are drawn in one turn, unless that leaves it too few to share out
+_LEAST_SIZE = 64  # numbers that a resample counts as, so that a turn holds a million at most
 _FEWEST = 32  # sets of lanes in a turn
 
 _Drawn = tuple[PyTree, tuple[Array, Array]]  # the mean of T in the frame, and the range of the rows
@@ -82,11 +84,23 @@ def _pose(given: Definition, fit: Fitted, key: Key) -> tuple[Any, ...]:
     )
 
 
-def _resample(family: Family, fit: Fitted, keys: Key, settings: Any) -> Refits:
-    lanes = reshape_batch(each_fit(_pose, family, fit, keys), 2, (len(keys) * _LANES,))
-    family = jax.tree.map(lambda leaf: leaf.repeat(_LANES), family)
-    s = inversion.solve(Problem(family, *lanes), *settings)
-    return reshape_batch(Refits(s.status, s.params, s.eta), 1, (len(keys), _LANES))
+def _pose_block(family: Family, fit: Fitted, keys: Key) -> Problem:
+    lanes = jax.tree.map(lambda leaf: jnp.tile(leaf[:, None], _LANES), family)
+    return Problem(lanes, *each_fit(_pose, family, fit, keys))
+
+
+def _solve(problem: Problem, settings: Any) -> Refits:
+    s = inversion.solve(problem, *settings)
+    return Refits(s.status, s.params, s.eta)
+
+
+def _flat(problem: Problem) -> Problem:
+    return reshape_batch(problem, 2, (problem.mass.size,))
+
+
+def _pose_and_solve(family: Family, fit: Fitted, keys: Key, settings: Any) -> Refits:
+    found = _solve(_flat(_pose_block(family, fit, keys)), settings)
+    return reshape_batch(found, 1, (len(keys), _LANES))
 
 
 def refit(job: Job, fits: FitResult) -> Refits:
@@ -95,26 +109,33 @@ def refit(job: Job, fits: FitResult) -> Refits:
     if definition.exposure and not definition.mean_sampler:
         raise TypeError("A family with an exposure= needs a mean_sampler= to be resampled.")
     layout, sets = layout_of(fits.family, event), -(-job.count // _LANES)
-    cost, fit = _LANES * inversion.cost(definition, layout), np.arange(len(fits.n)).repeat(sets)
-    edges = np.array([0, len(fit)])
+    solving, fit = inversion.cost(definition, layout), np.arange(len(fits.n)).repeat(sets)
+    drawing, edges = 0, np.array([0, len(fit)])
     if not definition.mean_sampler:
-        cost += _LANES * _rows_in_a_step(definition) * max(layout.size, 16)
-        drawn = _LANES * math.prod(event) * fits.n[fit].cumsum(dtype=float)
-        require_few_draws(float(drawn[-1]))
+        drawing = _rows_in_a_step(definition) * max(layout.size, 16)
+        numbers = math.prod(event) * fits.n[fit].astype(float)
+        require_few_draws(_LANES * float(numbers.sum()))
+        drawn = _LANES * np.maximum(numbers, _LEAST_SIZE).cumsum()
         cuts = np.flatnonzero(np.diff(drawn[::_FEWEST] // _AT_ONCE)) + 1
         edges = np.r_[0, _FEWEST * cuts, len(fit)]
 
-    def run(begin: int, end: int) -> Refits:
-        return map_fits(
-            job.mode,
-            _resample,
-            (fit[begin:end], job.keys(end - begin)),
-            cost=cost,
-            shared=(inversion.settings(job.mode.dtype, None, inversion.DEFAULT_MAX_ITER),),
-            gather=pick,
-            source=(fits.family, fits._fit._replace(params={}, eta=None, drift=None, free=None)),
-            one_shape=True,
-        )
+    recurs = definition.support and definition.support.discrete
+    worth_sorting = recurs and not (definition.closed_form or definition.mean_sampler)
+    source = fits.family, fits._fit._replace(params={}, eta=None, drift=None, free=None)
+    settings = inversion.settings(job.mode.dtype, None, inversion.DEFAULT_MAX_ITER)
+    over = functools.partial(map_fits, job.mode, one_shape=True)
+    draw = functools.partial(over, gather=pick, source=source)
 
-    found = reshape_batch(job.in_turns(edges, run), 2, (len(fits.n), sets * _LANES))
+    def run(begin: int, end: int) -> Refits:
+        given = fit[begin:end], job.keys(end - begin)
+        if not worth_sorting:
+            cost = _LANES * (drawing + solving)
+            found = draw(_pose_and_solve, given, cost=cost, shared=(settings,))
+            return reshape_batch(found, 2, (found.status.size,))
+        problem = _flat(draw(_pose_block, given, cost=_LANES * (drawing + 8 * layout.size)))
+        keys = problem._replace(low=problem.low == problem.high, high=None)  # type: ignore[arg-type]
+        solve = functools.partial(over, _solve, cost=solving, shared=(settings,))
+        return once_each(solve, (problem,), keys)
+
+    found = reshape_batch(job.in_turns(edges, run), 1, (len(fits.n), sets * _LANES))
     return jax.tree.map(lambda a: a[:, : job.count], found)
