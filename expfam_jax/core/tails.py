@@ -1,6 +1,6 @@
 """The two tails of a scalar family and their inverse, for one parameter and one point."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -123,11 +123,11 @@ def _excess(
     return jnp.where(q > 0.5, excess, -excess), log
 
 
-def _search(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Number:
+def _search(definition: Definition, mend: bool, eta: PyTree, q: _Number, near: Any) -> _Number:
     """Newton's method within a bracket, in the chart's variable."""
     density, log_total = Density.of(definition, eta)
     whole, info = density.integrand().held(), jnp.finfo(q.dtype)
-    bulk, chart, discrete = find_bulk(whole), whole.chart, whole.discrete
+    bulk, chart, discrete = near or find_bulk(whole), whole.chart, whole.discrete
     # A probability that came from `cdf` gives its own count back, whatever its rounding.
     slack = 32 * info.eps * jnp.maximum(1, q / (1 - q) / 16 / -jnp.log1p(-q)) if discrete else 0
     slack = jnp.minimum(slack, 0.01)
@@ -177,8 +177,10 @@ def _among_points(definition: Definition, eta: PyTree, q: _Number) -> _Number:
     return x[reached.argmax()]
 
 
-def quantile(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Number:
-    """The least x at which the distribution function reaches q."""
+def quantile(
+    definition: Definition, mend: bool, eta: PyTree, q: _Number, near: Bulk | None = None
+) -> _Number:
+    """The least x at which the distribution function reaches q. The search may start `near` it."""
     full = definition.full
     assert full.support is not None
     low, high = measure.ends(full.support, q.dtype)
@@ -189,9 +191,9 @@ def quantile(definition: Definition, mend: bool, eta: PyTree, q: _Number) -> _Nu
     elif measure.listed(full.support) is not None:
         x = _among_points(definition, eta, inner)
     elif full.support.discrete:
-        x = lax.stop_gradient(_search(definition, mend, *lax.stop_gradient((eta, inner))))
+        x = lax.stop_gradient(_search(definition, mend, *lax.stop_gradient((eta, inner, near))))
     else:
-        found = lax.stop_gradient(_search(definition, mend, *lax.stop_gradient((eta, inner))))
+        found = lax.stop_gradient(_search(definition, mend, *lax.stop_gradient((eta, inner, near))))
         first, last = measure.ends(definition.support, q.dtype)  # type: ignore[arg-type]
         moves = (found > first) & (found < last)
 

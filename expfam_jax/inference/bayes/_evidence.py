@@ -4,6 +4,7 @@ At the posterior's mode, none of the three is much larger than their result need
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -21,12 +22,14 @@ from expfam_jax.core.tiles import Runs
 from expfam_jax.inference.bayes._exact import exact_law
 from expfam_jax.inference.bayes._knowledge import Update, flat, pooled
 from expfam_jax.inference.bayes._solved import Method, Solved, each, exact_mode, integral, solve
-from expfam_jax.inference.bayes._target import Knowledge, Target, reframed
+from expfam_jax.inference.bayes._target import Knowledge, LogPrior, Target, reframed
 from expfam_jax.mle.moments import Moments, mean_log_density, restate
 from expfam_jax.mle.sample import Sample
 from expfam_jax.mle.summary import summarize_sample
 
 _Number = Float[Array, ""]
+
+_MOST_REMEMBERED = 256  # numbers in a prior
 
 
 def _log_likelihood(now: Target, rows: Moments) -> _Number:
@@ -73,14 +76,35 @@ def _of_each(mode: Mode, method: Method, *given: Any) -> Float[Array, " fits"]:
     return each(mode, log_evidence, "exact" if method == "exact" else "laplace", *given)
 
 
+def _normalised(
+    mode: Mode, method: Method, log_prior: LogPrior | None, priors: Knowledge
+) -> tuple[Target, tuple[Array, ...]]:
+    targets = solve(mode, method, log_prior, priors).target
+    return targets, () if method == "exact" else (each(mode, integral, method, targets)[0],)
+
+
+@functools.lru_cache(maxsize=64)
+def _remembered(mode: Mode, method: Method, log_prior: Any, structure: Any, *leaves: Any) -> Any:
+    """A loop over samples meets one prior each time, and it is harder than any posterior."""
+    arrays = (np.frombuffer(numbers, mode.dtype).reshape(shape) for numbers, shape in leaves)
+    return _normalised(mode, method, log_prior, structure.unflatten(arrays))
+
+
+def _of_priors(mode: Mode, method: Method, log_prior: LogPrior | None, priors: Knowledge) -> Any:
+    leaves, structure = jax.tree.flatten(priors)
+    if not mode.on_host or sum(leaf.size for leaf in leaves) > _MOST_REMEMBERED:
+        return _normalised(mode, method, log_prior, priors)
+    frozen = ((np.asarray(leaf, mode.dtype).tobytes(), leaf.shape) for leaf in leaves)
+    return _remembered(mode, method, log_prior, structure, *frozen)
+
+
 def of_update(
     mode: Mode, method: Method, update: Update, now: Solved, log_total: tuple[Array, ...]
 ) -> Float[Array, "*batch"]:
     batch, before = update.source.shape, None
     if update.before is not None:
-        before = solve(mode, method, now.target.log_prior, update.before).target
-        totals = () if method == "exact" else (each(mode, integral, method, before)[0],)
-        before, totals = _chosen(mode, (before, totals), update.source.ravel())
+        priors = _of_priors(mode, method, now.target.log_prior, update.before)
+        before, totals = _chosen(mode, priors, update.source.ravel())
     else:  # a function is taken as normalised, unless quadrature shows that it cannot be
         zeros, improper = mode.xp.zeros_like(now.target.mass), False
         if method == "quadrature":

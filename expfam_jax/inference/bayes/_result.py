@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
-from expfam_jax.core import tables
+from expfam_jax.core import tables, tails
 from expfam_jax.core.broadcasting import observations, reshape_batch
 from expfam_jax.core.centring import Params
 from expfam_jax.core.family import Family
@@ -116,7 +116,8 @@ class Posterior(Result):
 
     def _ends(self, mode: Mode, tail: float) -> Params:
         q = mode.xp.broadcast_to(mode.floats(np.array([tail, 1 - tail])), (self.status.size, 2))
-        return self._ask(mode, _solved.ends, q)
+        searches = tails.WORK if self.method == "exact" else 1
+        return self._ask(mode, _solved.ends, q, times=searches)
 
     def credible_interval(self, level: float = 0.95) -> Params:
         """Equal-tailed intervals for the named parameters, with the two ends on a last axis."""

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from expfam_jax.core import tails
 from expfam_jax.core.family import Family
 from expfam_jax.families import beta_prime, gamma
+from expfam_jax.numerics.quadrature.survey import Bulk
 from expfam_jax.numerics.special.poisson import log_poisson
 
 _Levels = Float[Array, " q"]
@@ -30,10 +31,16 @@ def _quantiles(
     """By the family's tails. Where the shapes are too large for those, the logarithm is so nearly
     normal that its first three `cumulants` serve, the first of them measured from the log `mode`.
     """
-    found = jax.vmap(lambda q: tails.quantile(family.definition, False, eta, q))(q)
     z, (shift, variance, third) = ndtri(q), cumulants
-    near = mode * jnp.exp(shift + jnp.sqrt(variance) * z + third / variance * (z * z - 1) / 6)
-    return jnp.where(variance < jnp.finfo(q.dtype).eps ** 0.5, near, found)
+    offset = shift + jnp.sqrt(variance) * z + third / variance * (z * z - 1) / 6
+    # They also start the search, unless a shape is small.
+    start = jnp.log(mode) + jnp.where(variance < 1, offset, 0)
+
+    def search(q: Array, start: Array) -> Array:
+        return tails.quantile(family.definition, False, eta, q, Bulk(start, jnp.sqrt(variance)))
+
+    is_normal = variance < jnp.finfo(q.dtype).eps ** 0.5
+    return jnp.where(is_normal, mode * jnp.exp(offset), jax.vmap(search)(q, start))
 
 
 def gamma_quantile(shape: Float[Array, ""], q: _Levels) -> _Levels:
