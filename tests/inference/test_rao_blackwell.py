@@ -12,7 +12,7 @@ from tests.checks import assert_close
 from tests.slow import needs_every_family
 
 F = ef.families
-POSITIVE = np.array([0.4, 1.1, 2.9, 0.7])
+POSITIVE = np.array([0.4, 1.1, 2.9, 0.7, 1.6])
 DIE = ef.Family.from_support(lambda x: (x / 10, x * x), ef.support.integers(-1, 3), jnp.sin)
 
 
@@ -54,6 +54,24 @@ def test_a_poisson_zero_is_exact_at_any_n(precision, rng):
     assert found.exact.all()
 
 
+def test_few_rows_of_many_lengths_share_their_code(rng, compilations):
+    counts, waits = rng.poisson(1.5, (9, 64)), rng.exponential(size=64)
+    for n in range(33, 65):
+        found = rao_blackwell(first_is_zero, F.poisson(), counts[:, :n])
+        assert_close(found.value, (1 - 1 / n) ** counts[:, :n].sum(1))
+        found = rao_blackwell(first_is_small, F.exponential(), waits[:n], draws=1000)
+        assert_within_error(found, share_truth(waits[:n], 1, 0.8))
+    assert len(compilations) <= 12
+
+
+@pytest.mark.parametrize(
+    "estimator",
+    [lambda x: x[0] * len(x) / 3, lambda x: (x * np.array([1.0, 2, 3]))[0], lambda x: x[-1]],
+)
+def test_an_estimator_that_knows_its_length_is_given_that_length(estimator):
+    assert_close(rao_blackwell(estimator, F.poisson(), [0, 5, 1]).value, 2)
+
+
 COUNTS = {
     "geometric": (F.geometric(), [1, 4, 2, 1], range(1, 6), lambda x: 1),
     "binomial": (F.binomial(3), [3, 0, 2, 3], range(4), stats.binom(3, 0.5).pmf),
@@ -91,6 +109,15 @@ def test_sums_match_brute_force(name, request):
     found = rao_blackwell(mixed, family, x)
     assert found.method == "sum"
     assert_close(found.value, truth, 1e-12)
+
+
+@pytest.mark.parametrize("name", COUNTS)
+def test_rows_that_only_pad_a_sample_are_not_counted(name, request):
+    needs_every_family(request, name != "categorical")
+    family, x, *_ = COUNTS[name]
+    x = [*x, x[1]]
+    padded = rao_blackwell(lambda x: x[0] * x[2] ** 2, family, x)
+    assert_close(padded.value, rao_blackwell(mixed, family, x).value["pair"], 1e-12)
 
 
 def share_of_ones(x):
@@ -140,7 +167,7 @@ def inverse_gaussian_truth(x, c):
 
     def density(y):
         rest = 1 - n * (y - mean) ** 2 / (v * y * mean * (n * mean - y))
-        return (y * (n * mean - y)) ** -1.5 * rest ** ((n - 4) / 2) * (rest > 0)
+        return (y * (n * mean - y)) ** -1.5 * rest.clip(0) ** ((n - 4) / 2)
 
     grid = np.linspace(0, n * mean, 200_001)[1:-1]
     return np.average(grid < c, weights=density(grid))

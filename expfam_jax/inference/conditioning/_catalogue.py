@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import random
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
 from expfam_jax import families
 from expfam_jax.core.family import Family
@@ -15,7 +15,7 @@ from expfam_jax.families._curved import uncurved
 from expfam_jax.inference.conditioning import _continuous, _counts
 from expfam_jax.inference.conditioning._continuous import Gamma, Normal, Power
 from expfam_jax.inference.conditioning._labels import labels
-from expfam_jax.inference.conditioning._law import Conditioner, Law, Weighted
+from expfam_jax.inference.conditioning._law import Conditioner, Given, Law, Weighted
 from expfam_jax.inference.conditioning._planning import plan
 
 _BUILT_IN: dict[Callable[..., Family], Conditioner] = {
@@ -53,8 +53,8 @@ class _OnCurve:
 
     full: Conditioner
 
-    def __call__(self, family: Family, x: Array, rows: Any) -> Law:
-        return self.full(uncurved(family), x, rows)
+    def __call__(self, family: Family, given: Given) -> Law:
+        return self.full(uncurved(family), given)
 
 
 def _column_families(family: Family, count: int) -> tuple[Family, ...]:
@@ -68,12 +68,13 @@ class _ByColumn:
 
     columns: tuple[Conditioner, ...]
 
-    def __call__(self, family: Family, x: Float[Array, "n k"], rows: Any) -> Law:
-        parts = _column_families(family, len(self.columns))
+    def __call__(self, family: Family, given: Given) -> Law:
+        x, parts = given.x, _column_families(family, len(self.columns))
 
         def draw(key: PRNGKeyArray, size: int) -> Weighted:
             def one(j: int, column: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-                found, log_weights = self.columns[j](parts[j], column, rows).draw(key, size)
+                law = self.columns[j](parts[j], given._replace(x=column))
+                found, log_weights = law.draw(key, size)
                 return found, jnp.zeros(size, x.dtype) + log_weights
 
             keys = random.split(key, len(parts))
@@ -85,6 +86,13 @@ class _ByColumn:
             return jnp.moveaxis(found, 0, -1), log_weights.sum(0)
 
         return Law(draw)
+
+
+def draws_every_row(law_of: Conditioner) -> bool:
+    """The others pool the rows that are not wanted."""
+    if isinstance(law_of, _ByColumn):
+        return any(map(draws_every_row, law_of.columns))
+    return draws_every_row(law_of.full) if isinstance(law_of, _OnCurve) else type(law_of) is Gamma
 
 
 def conditioner(family: Family, x: Any, shape: tuple[int, ...]) -> Conditioner:

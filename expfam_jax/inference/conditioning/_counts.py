@@ -11,7 +11,13 @@ from jax import lax, random
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from expfam_jax.core.family import Family
-from expfam_jax.inference.conditioning._law import MOST_LISTED_ROWS, MOST_OUTCOMES, Law, Weighted
+from expfam_jax.inference.conditioning._law import (
+    MOST_LISTED_ROWS,
+    MOST_OUTCOMES,
+    Given,
+    Law,
+    Weighted,
+)
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.poisson import log_binomial, log_poisson
 
@@ -62,12 +68,13 @@ def _row_by_row(
     return draw
 
 
-def _unbounded(x: Float[Array, " n"], rows: Any, size: Array | None) -> Law:
+def _unbounded(given: Given, size: Array | None) -> Law:
     """Poisson counts, or negative binomial ones of this size."""
-    n, total, free = len(x), x.sum(), min(len(rows), len(x) - 1)
+    x, _, rows = given
+    n, total, free = given.size, given.total(x), min(len(rows), len(x) - 1)
     mean = total / n
 
-    def log_mass(count: Array, pooled: int) -> Array:
+    def log_mass(count: Array, pooled: Array | int) -> Array:
         if size is None:
             return log_poisson(count, pooled * mean)
         p, q = mean / (mean + size), size / (mean + size)
@@ -107,16 +114,17 @@ def _changed(law: Law, change: Callable[[Array], Array]) -> Law:
     return Law(after(law.draw), law.count, law.outcomes and after(law.outcomes))
 
 
-def poisson(family: Family, x: Float[Array, " n"], rows: Any) -> Law:
-    return _unbounded(x, rows, None)
+def poisson(family: Family, given: Given) -> Law:
+    return _unbounded(given, None)
 
 
-def negative_binomial(family: Family, x: Float[Array, " n"], rows: Any) -> Law:
-    return _unbounded(x, rows, family.fixed["size"])
+def negative_binomial(family: Family, given: Given) -> Law:
+    return _unbounded(given, family.fixed["size"])
 
 
-def geometric(family: Family, x: Float[Array, " n"], rows: Any) -> Law:
-    return _changed(_unbounded(x - 1, rows, jnp.ones((), x.dtype)), lambda failures: failures + 1)
+def geometric(family: Family, given: Given) -> Law:
+    failures = _unbounded(given._replace(x=given.x - 1), jnp.ones((), given.x.dtype))
+    return _changed(failures, lambda rows: rows + 1)
 
 
 def _hypergeometric(key: PRNGKeyArray, good: Array, bad: Array, taken: Array) -> Array:
@@ -149,9 +157,10 @@ def _hypergeometric(key: PRNGKeyArray, good: Array, bad: Array, taken: Array) ->
     return lax.while_loop(unsettled, step, (jnp.ones((), mode.dtype), mode, u, peak, peak))[1]
 
 
-def multinomial(family: Family, x: Float[Array, "n k"], rows: Any) -> Law:
+def multinomial(family: Family, given: Given) -> Law:
     """A table with both its margins fixed."""
-    k, totals, free = x.shape[1], x.sum(0), min(len(rows), len(x) - 1)
+    x, _, rows = given
+    k, totals, free = x.shape[1], given.total(x), min(len(rows), len(x) - 1)
     trials = x.sum(1)[np.array(rows)]
 
     def take(key: PRNGKeyArray, left: Float[Array, "size k"], trials: Array) -> Array:
@@ -160,8 +169,8 @@ def multinomial(family: Family, x: Float[Array, "n k"], rows: Any) -> Law:
             return wanted - count, count
 
         later = jnp.cumsum(left.T[:0:-1], 0)[::-1]
-        given = random.split(key, k - 1), left.T[:-1], later
-        last, others = lax.scan(cell, jnp.full(len(left), trials), given)
+        by_cell = random.split(key, k - 1), left.T[:-1], later
+        last, others = lax.scan(cell, jnp.full(len(left), trials), by_cell)
         return jnp.column_stack([others.T, last])
 
     draw = _row_by_row(take, totals, trials)
@@ -184,6 +193,6 @@ def multinomial(family: Family, x: Float[Array, "n k"], rows: Any) -> Law:
     return Law(draw, count, outcomes)
 
 
-def binomial(family: Family, x: Float[Array, " n"], rows: Any) -> Law:
-    table = jnp.column_stack([x, family.fixed["trials"] - x])
-    return _changed(multinomial(family, table, rows), lambda cells: cells[..., 0])
+def binomial(family: Family, given: Given) -> Law:
+    table = jnp.column_stack([given.x, family.fixed["trials"] - given.x])
+    return _changed(multinomial(family, given._replace(x=table)), lambda cells: cells[..., 0])

@@ -13,10 +13,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax, random
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Int, PRNGKeyArray
 
 from expfam_jax.core.family import Family
-from expfam_jax.inference.conditioning._law import MOST_OUTCOMES, Law, Weighted
+from expfam_jax.inference.conditioning._law import MOST_OUTCOMES, Given, Law, Weighted
 
 
 def _choose(
@@ -61,14 +61,14 @@ class Lattice:
             after = after - stride * digits[:, [j]]
         return jnp.where(possible, after, self.states)
 
-    def __call__(self, family: Family, x: Float[Array, "n *event"], rows: Any) -> Law:
-        definition, n, read = family.definition.full, len(x), len(rows)
+    def __call__(self, family: Family, given: Given) -> Law:
+        definition, x, n, read = family.definition.full, given.x, given.n, len(given.rows)
         points, moves = jnp.asarray(self.points, x.dtype).reshape(-1, *x.shape[1:]), self._moves()
         log_h = jnp.where(
             jax.vmap(definition.contains)(points), jax.vmap(definition.log_h)(points), -jnp.inf
         )
-        matches = (x[:, None] == points).reshape(n, len(points), -1).all(2)
-        total = jnp.asarray(self.digits, jnp.int32)[matches.argmax(1)].sum(0)
+        matches = (x[:, None] == points).reshape(len(x), len(points), -1).all(2)
+        total = given.total(jnp.asarray(self.digits, jnp.int32)[matches.argmax(1)])
         fits = matches.any(1).all() & (total < jnp.asarray(self.radices)).all()
         start = jnp.ravel_multi_index(tuple(total), self.radices, "clip").astype(jnp.int32)
 
@@ -80,7 +80,7 @@ class Lattice:
             return more, more
 
         empty = jnp.full(self.states, -jnp.inf, x.dtype).at[0].set(0)
-        log_mass = jnp.concatenate([empty[None], lax.scan(convolve, empty, length=n)[1]])
+        log_mass = jnp.concatenate([empty[None], lax.scan(convolve, empty, length=len(x))[1]])
         log_rest = log_mass[n - read]
 
         def finish(chosen: Int[Array, "rows size"], log_weights: Any) -> Weighted:
@@ -98,8 +98,8 @@ class Lattice:
                 point = _choose(chance, len(points), u)[0]
                 return moves[point, state], point
 
-            given = n - jnp.arange(read), random.uniform(key, (read, size), x.dtype)
-            return finish(lax.scan(step, jnp.full(size, start), given)[1], jnp.zeros((), x.dtype))
+            by_row = n - jnp.arange(read), random.uniform(key, (read, size), x.dtype)
+            return finish(lax.scan(step, jnp.full(size, start), by_row)[1], jnp.zeros((), x.dtype))
 
         def tally(ways: Array, _: None) -> tuple[Array, Array]:
             more = jnp.where(log_h[:, None] > -jnp.inf, after(ways, moves, 0), 0).sum(0)

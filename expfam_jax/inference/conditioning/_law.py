@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax, random
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
 from expfam_jax.numerics.loops import anywhere
 
@@ -26,8 +26,38 @@ class Law(NamedTuple):
     outcomes: Callable[[Int[Array, " size"]], Weighted] | None = None  # by number, from 0
 
 
-# `(family, x, rows)` to the law of those rows of one sample. It is hashable.
-Conditioner = Callable[[Any, Float[Array, "n *event"], tuple[int, ...] | range], Law]
+class Given(NamedTuple):
+    """One sample, and how many of its rows are wanted. The laws are alike for any such rows.
+
+    If those are few, copies of the first row may follow the real ones, so that samples of many
+    lengths share their compiled code.
+    """
+
+    x: Float[Array, "length *event"]
+    n: Int[Array, ""] | int  # the real rows; a plain number if all of them are wanted
+    rows: range | tuple[int, ...]
+
+    @property
+    def is_whole(self) -> bool:
+        return isinstance(self.n, int)
+
+    @property
+    def real(self) -> Bool[Array, " length"]:
+        return jnp.arange(len(self.x)) < self.n
+
+    @property
+    def size(self) -> Float[Array, ""]:
+        return jnp.asarray(self.n, self.x.dtype)
+
+    def masked(self, by_row: Array, fill: float = 0) -> Array:
+        real = jnp.expand_dims(self.real, range(1, by_row.ndim))
+        return by_row if self.is_whole else jnp.where(real, by_row, fill)
+
+    def total(self, by_row: Array) -> Array:
+        return self.masked(by_row).sum(0)
+
+
+Conditioner = Callable[[Any, Given], Law]  # of a family; it is hashable
 
 
 class _Sums(NamedTuple):

@@ -12,19 +12,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from expfam_jax.core.batching import map_fits
-from expfam_jax.core.broadcasting import Batched, apply, reshape_batch
-from expfam_jax.core.definition import Definition, all_finite
+from expfam_jax.core.batching import map_fits, next_power
+from expfam_jax.core.broadcasting import Batched, reshape_batch
+from expfam_jax.core.definition import Definition, all_finite, each_fit
 from expfam_jax.core.family import Family, require_family
 from expfam_jax.core.mode import Mode, enter
 from expfam_jax.core.status import Status, warn_of_failures
+from expfam_jax.inference._distinct import once_each
 from expfam_jax.inference.conditioning import _reading
-from expfam_jax.inference.conditioning._catalogue import conditioner
+from expfam_jax.inference.conditioning._catalogue import conditioner, draws_every_row
 from expfam_jax.inference.conditioning._continuous import Normal, Power
 from expfam_jax.inference.conditioning._lattice import Lattice
 from expfam_jax.inference.conditioning._law import (
     MOST_OUTCOMES,
     Conditioner,
+    Given,
     Rows,
     by_sampling,
     by_summing,
@@ -33,10 +35,12 @@ from expfam_jax.inference.conditioning._result import Conditioned
 from expfam_jax.mle.sample import explain_bad_data, read_sample
 from expfam_jax.mle.summary import Summary
 from expfam_jax.numerics.draws import key_data
+from expfam_jax.numerics.special.series import is_double
 
 _MOST_DRAWN = 2**32  # numbers, for one sample
 _CHUNK = 2**14  # numbers drawn at once
 _SUMMED_AT_ONCE = 64  # outcomes
+_MOST_PADDED = 2**24  # numbers in a batch, which padding copies
 
 _Sample = Float[Array, "n *event"]
 
@@ -70,9 +74,29 @@ class _Estimator:
         return jax.vmap(on_one)(values)
 
 
-def _is_good(definition: Definition, x: _Sample) -> Bool[Array, ""]:
-    terms = x, jax.vmap(definition.T)(x), jax.vmap(definition.log_h)(x)
-    return jax.vmap(definition.contains)(x).all() & all_finite(terms)
+def _examine(definition: Definition, x: _Sample, n: Array) -> tuple[Bool[Array, ""], PyTree]:
+    """Whether a sample is good; and its total of T, if only that matters and it may recur."""
+    t = jax.vmap(definition.T)(x)
+    good = jax.vmap(definition.contains)(x).all()
+    good &= all_finite((x, t, jax.vmap(definition.log_h)(x)))
+    recurs = definition.support and definition.support.discrete and not definition.full.exposure
+    # In float32, two totals could round to one.
+    return good, jax.tree.map(Given(x, n, ()).total, t) if recurs and is_double(x) else None
+
+
+def _examine_block(family: Family, x: Array, n: Array) -> tuple[Array, PyTree]:
+    return each_fit(lambda definition, x: _examine(definition, x, n), family, x)
+
+
+def _padded(mode: Mode, x: Float[Array, "fits n *event"]) -> Float[Array, "fits length *event"]:
+    """With copies of the first row, up to one of a few lengths."""
+    n = x.shape[1]
+    more = next_power(2, n) - n if x.size <= _MOST_PADDED else 0
+    return mode.xp.concatenate([x, x[:, :1].repeat(more, 1)], 1) if more else x
+
+
+def _given(x: _Sample, n: Array, rows: Any) -> Given:
+    return Given(x, len(x) if isinstance(rows, range) else n, rows)
 
 
 def _listed(law: Any) -> Int[Array, ""]:
@@ -80,8 +104,8 @@ def _listed(law: Any) -> Int[Array, ""]:
     return jnp.int32(0) if law.count is None else jnp.where(law.count > MOST_OUTCOMES, 0, law.count)
 
 
-def _count_block(law_of: Conditioner, rows: Any, family: Family, x: Array) -> Int[Array, " fits"]:
-    return jax.vmap(lambda family, x: _listed(law_of(family, x, rows)))(family, x)
+def _count_block(law_of: Conditioner, rows: Any, family: Family, x: Array, n: Array) -> Array:
+    return jax.vmap(lambda family, x: _listed(law_of(family, _given(x, n, rows))))(family, x)
 
 
 def _block(
@@ -93,13 +117,15 @@ def _block(
     family: Family,
     x: Float[Array, "fits n *event"],
     good: Bool[Array, " fits"],
+    n: Int[Array, ""],
     key: Array,
     draws: Int[Array, ""],
 ) -> tuple[PyTree, PyTree, Bool[Array, " fits"]]:
     """`ways` says whether any sample may be summed, and whether any may be sampled."""
 
     def one(family: Family, x: _Sample, good: Array) -> tuple[PyTree, PyTree, Array]:
-        law, estimate = law_of(family, x, rows), functools.partial(estimator.on_rows, x, rows)
+        law = law_of(family, _given(x, n, rows))
+        estimate = functools.partial(estimator.on_rows, x, rows)
         count, found = _listed(law), []
         if ways[0] and law.outcomes:
             value = by_summing(law, estimate, count * good, _SUMMED_AT_ONCE)
@@ -121,21 +147,27 @@ def _over_law(
     mode: Mode,
     estimator: _Estimator,
     family: Family,
-    fits: tuple[Family, Any, Any],
+    n: int,
     rows: Any,
     key: Array,
     draws: int,
+    fits: tuple[Family, Any, Any],
 ) -> tuple[PyTree, PyTree, Any]:
     fixed, x, good = fits
-    shape = x.shape[1:]
-    law_of = conditioner(family, None if mode.traced else np.asarray(x)[np.asarray(good)], shape)
+    shape, real = x.shape[1:], None if mode.traced else np.asarray(x)[np.asarray(good), :n]
+    law_of = conditioner(family, real, (n, *shape[1:]))
     table = law_of.states * max(shape[0], len(law_of.digits)) if isinstance(law_of, Lattice) else 0
     discrete = bool(family.support and family.support.discrete)
-    drawn = math.prod((len(rows) if discrete else shape[0], *shape[1:]))
+    drawn = math.prod((shape[0] if draws_every_row(law_of) else len(rows), *shape[1:]))
     size, ways = min(max(_CHUNK // drawn, 16), 1024), (discrete, True)
     if discrete and not mode.traced:  # compile only what is needed
         counts = map_fits(
-            mode, _count_block, (fixed, x), cost=x[0].size + table, static=(law_of, rows)
+            mode,
+            _count_block,
+            (fixed, x),
+            cost=x[0].size + table,
+            static=(law_of, rows),
+            shared=(np.int32(n),),
         )
         ways = bool((counts[good] > 0).any()), not (good.any() and (counts[good] > 0).all())
     if ways[1] and drawn * draws > _MOST_DRAWN:
@@ -149,14 +181,14 @@ def _over_law(
         mode,
         _block,
         fits,
-        cost=drawn * (size if ways[1] else _SUMMED_AT_ONCE) // sharing + table,
+        cost=drawn * (size if ways[1] else _SUMMED_AT_ONCE) // sharing + table + x[0].size,
         static=(estimator, law_of, rows, size, ways),
-        shared=(key, np.int32(draws)),
+        shared=(np.int32(n), key, np.int32(draws)),
     )
 
 
-def _at_samples(estimator: _Estimator, at_mean: bool, x: Array) -> tuple[PyTree, PyTree, Array]:
-    x = jnp.broadcast_to(x.mean(1, keepdims=True), x.shape) if at_mean else jnp.asarray(x)
+def _at_samples(estimator: _Estimator, length: int, x: Array) -> tuple[PyTree, PyTree, Array]:
+    x = jnp.broadcast_to(x, (len(x), length, *x.shape[2:]))
     if len(x) == 1:
         value = jax.tree.map(lambda a: a[None], estimator(x[0]))
     else:
@@ -164,12 +196,15 @@ def _at_samples(estimator: _Estimator, at_mean: bool, x: Array) -> tuple[PyTree,
     return value, _no_error(value), jnp.ones(len(x), bool)
 
 
-def _directly(mode: Mode, estimator: _Estimator, at_mean: bool, x: Any) -> PyTree:
-    """One sample is not traced, so that a call of `rao_blackwell` inside sees its numbers."""
+def _directly(mode: Mode, estimator: _Estimator, length: int, x: Any) -> PyTree:
+    """At samples of this length, which may be given as one row that is repeated.
+
+    One sample is not traced, so that a call of `rao_blackwell` inside sees its numbers.
+    """
     if len(x) == 1:
-        return _at_samples(estimator, at_mean, x)
-    cost = x[0].size + (0 if at_mean else _CHUNK // 8)  # such a call draws in chunks
-    return map_fits(mode, _at_samples, (x,), cost=cost, static=(estimator, at_mean))
+        return _at_samples(estimator, length, x)
+    cost = length * x[0, 0].size + (x.shape[1] > 1) * _CHUNK // 8  # such a call draws in chunks
+    return map_fits(mode, _at_samples, (x,), cost=cost, static=(estimator, length))
 
 
 def rao_blackwell(
@@ -211,13 +246,17 @@ def rao_blackwell(
         shape = x.shape[len(batch) :]
         if not x.size:
             raise ValueError(f"There are no rows: x has shape {x.shape}.")
-        good = apply(mode, _is_good, family, Batched(x, (len(shape),)))
-        if not mode.traced:
-            if not (batch or good):
-                raise ValueError(explain_bad_data(mode, family, sample))
-            warn_of_failures(~np.asarray(good) * Status.BAD_DATA, sample.labels.name)
         fixed = Batched.scalars(mode.floats(family)).spread(mode, batch)
-        fits = reshape_batch((fixed, x, mode.xp.asarray(good)), len(batch), (math.prod(batch),))
+        fixed, x = reshape_batch((fixed, x), len(batch), (math.prod(batch),))
+        n, padded = shape[0], _padded(mode, x)
+        good, totals = map_fits(
+            mode, _examine_block, (fixed, padded), cost=4 * padded[0].size, shared=(np.int32(n),)
+        )
+        if not mode.traced:
+            if not (batch or good[0]):
+                raise ValueError(explain_bad_data(mode, family, sample))
+            failed = ~np.asarray(good).reshape(batch)
+            warn_of_failures(failed * Status.BAD_DATA, sample.labels.name)
 
         own = _Estimator(estimator, family.definition.is_complex)
         sum_is_t = _reading.sum_is_t(family, jax.ShapeDtypeStruct(sample.event, mode.dtype))
@@ -225,14 +264,19 @@ def rao_blackwell(
         if own.is_complex:
             seen = jax.ShapeDtypeStruct(shape[:-1], jnp.promote_types(mode.dtype, np.complex64))
         reading = _reading.read(estimator, family, seen, sum_is_t)
-        if reading.through_t or (sum_is_t and reading.degree == 1):
-            # Given their sum, every row has the same mean.
-            method = "unchanged" if reading.through_t else "symmetry"
-            found = _directly(mode, own, not reading.through_t, fits[1])
+        few = reading.rows and len(reading.rows) < n
+        shown = padded if few and _reading.ignores_length(estimator, seen, padded.shape[1]) else x
+        if reading.through_t:
+            method, found = "unchanged", _directly(mode, own, n, x)
+        elif sum_is_t and reading.degree == 1:  # given their sum, every row has the same mean
+            means = x.mean(1, keepdims=True)
+            method, found = "symmetry", _directly(mode, own, shown.shape[1], means)
         else:
-            few = reading.rows and len(reading.rows) < shape[0]
-            rows = tuple(sorted(reading.rows or ())) if few else range(shape[0])
-            method, found = "sum", _over_law(mode, own, family, fits, rows, key_data(seed), draws)
-        value, error = jax.tree.map(lambda a: mode.xp.where(fits[2], a.T, np.nan).T, found[:2])
+            rows = tuple(sorted(reading.rows or ())) if few else range(n)
+            run = functools.partial(_over_law, mode, own, family, n, rows, key_data(seed), draws)
+            method, fits = "sum", (fixed, shown, good)
+            recurs = mode.on_host and totals is not None
+            found = once_each(run, fits, (fixed, totals, good)) if recurs else run(fits)
+        value, error = jax.tree.map(lambda a: mode.xp.where(good, a.T, np.nan).T, found[:2])
         value, error, exact = reshape_batch((value, error, found[2]), 1, batch)
         return mode.output(Conditioned(value, error, exact, method))

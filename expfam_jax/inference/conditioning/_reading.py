@@ -5,6 +5,7 @@ Any operation that is not listed here is taken to depend on all of its input, in
 
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -28,6 +29,7 @@ _LINEAR = {
     "convert_element_type",
 }
 _LINEAR_IN_FIRST = {"div", "gather", "dynamic_slice"}
+_CALLS = {"jit", "pjit"}
 _BILINEAR = {"mul", "dot_general"}
 
 _serial = itertools.count()
@@ -116,7 +118,7 @@ def _follow(jaxpr: Any, given: Sequence[Reading], mark: str, sum_is_t: bool) -> 
 
     for equation in jaxpr.eqns:
         inputs = [of(var) for var in equation.invars]
-        if equation.primitive.name in ("jit", "pjit"):
+        if equation.primitive.name in _CALLS:
             outputs = _follow(equation.params["jaxpr"].jaxpr, inputs, mark, sum_is_t)
         else:
             outputs = [_result(equation, inputs, mark, sum_is_t)] * len(equation.outvars)
@@ -126,10 +128,47 @@ def _follow(jaxpr: Any, given: Sequence[Reading], mark: str, sum_is_t: bool) -> 
 
 def sum_is_t(family: Family, row: jax.ShapeDtypeStruct) -> bool:
     """Whether x itself is a part of T(x)."""
-    number = jax.ShapeDtypeStruct((), row.dtype)
-    fixed = jax.tree.map(lambda _: number, family)
+    return _sum_is_t(jax.tree.structure(family), row)
+
+
+@functools.lru_cache(maxsize=256)
+def _sum_is_t(structure: Any, row: jax.ShapeDtypeStruct) -> bool:
+    fixed = structure.unflatten([jax.ShapeDtypeStruct((), row.dtype)] * structure.num_leaves)
     jaxpr = jax.make_jaxpr(lambda x, family: family.definition.T(x))(row, fixed).jaxpr
     return any(out is jaxpr.invars[0] for out in jaxpr.outvars)
+
+
+def _program(closed: Any) -> list[Any]:
+    """All of a jaxpr but the shapes of its variables, in a form that can be compared."""
+    jaxpr = closed.jaxpr
+    numbers = {var: k for k, var in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def constant(a: Any) -> Any:
+        return id(a) if isinstance(a, jax.core.Tracer) else (np.shape(a), np.asarray(a).tobytes())
+
+    def names(*variables: Any) -> list[Any]:
+        return [
+            constant(var.val) if isinstance(var, Literal) else numbers.setdefault(var, len(numbers))
+            for var in variables
+        ]
+
+    def step(equation: Any) -> Any:
+        nested = equation.primitive.name in _CALLS
+        params = _program(equation.params["jaxpr"]) if nested else equation.params
+        return equation.primitive, params, names(*equation.invars, *equation.outvars)
+
+    return [*map(constant, closed.consts), *map(step, jaxpr.eqns), names(*jaxpr.outvars)]
+
+
+def ignores_length(
+    estimator: Callable[..., Any], sample: jax.ShapeDtypeStruct, length: int
+) -> bool:
+    """Whether an estimator that reads few rows does just the same to a sample of this length."""
+    longer = jax.ShapeDtypeStruct((length, *sample.shape[1:]), sample.dtype)
+    try:
+        return operator.eq(*(_program(jax.make_jaxpr(estimator)(x)) for x in (sample, longer)))
+    except Exception:  # it may take one length only, and say so in any way
+        return False
 
 
 def read(
