@@ -77,8 +77,8 @@ class _Estimator:
 def _examine(definition: Definition, x: _Sample, n: Array) -> tuple[Bool[Array, ""], PyTree]:
     """Whether a sample is good; and its total of T, if only that matters and it may recur."""
     t = jax.vmap(definition.T)(x)
-    good = jax.vmap(definition.contains)(x).all()
-    good &= all_finite((x, t, jax.vmap(definition.log_h)(x)))
+    terms = x, t, jax.vmap(definition.log_h)(x)
+    good = jax.vmap(definition.contains)(x).all() & all_finite(terms)
     recurs = definition.support and definition.support.discrete and not definition.full.exposure
     # In float32, two totals could round to one.
     return good, jax.tree.map(Given(x, n, ()).total, t) if recurs and is_double(x) else None

@@ -160,6 +160,7 @@ def _program(closed: Any) -> list[Any]:
     return [*map(constant, closed.consts), *map(step, jaxpr.eqns), names(*jaxpr.outvars)]
 
 
+@functools.lru_cache(maxsize=256)
 def ignores_length(
     estimator: Callable[..., Any], sample: jax.ShapeDtypeStruct, length: int
 ) -> bool:
@@ -174,6 +175,11 @@ def ignores_length(
 def read(
     estimator: Callable[..., Any], family: Family, sample: jax.ShapeDtypeStruct, sum_is_t: bool
 ) -> Reading:
+    return _read(estimator, _mark_of(family), sample, sum_is_t)
+
+
+@functools.lru_cache(maxsize=256)
+def _read(estimator: Callable[..., Any], mark: str, sample: Any, sum_is_t: bool) -> Reading:
     try:
         jaxpr = jax.make_jaxpr(estimator)(sample).jaxpr
     except jax.errors.JAXTypeError as error:
@@ -183,4 +189,4 @@ def read(
         ) from error
     if not jaxpr.outvars:
         raise TypeError("The estimator must return a number, or a pytree of arrays.")
-    return _joined(_follow(jaxpr, [_SAMPLE], _mark_of(family), sum_is_t))
+    return _joined(_follow(jaxpr, [_SAMPLE], mark, sum_is_t))

@@ -112,7 +112,7 @@ def draw(key: PRNGKeyArray, integrand: Integrand, count: int) -> Float[Array, " 
         inside = (y >= low) & (y <= high) if integrand.discrete else True
         return jnp.where(inside & ~jnp.isnan(value), value, -jnp.inf)
 
-    width = SIDES * length / NODES
+    width = length * SIDES / NODES
     cells = _Cells(start.ravel(), width.ravel(), log_mass.ravel(), log_density, integrand.discrete)
     known = jnp.isfinite(integral.log)
     y = (_from_table if count >= _WORTH_A_TABLE else _panel_by_panel)(key, cells, count, known)
