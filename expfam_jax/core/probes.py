@@ -109,5 +109,6 @@ def passes_probes(
         count, passed, doubtful, _ = state
         return (count == 0) | (count < len(shares)) & (passed & doubtful).any()
 
+    state: tuple[Array, ...]
     state = jnp.int32(0), jnp.ones_like(doubtful), doubtful, jnp.zeros_like(length)
     return lax.while_loop(goes_on, again, state)[1]
