@@ -106,3 +106,10 @@ def test_limits_where_there_is_no_estimate(family, x, limit, request):
 def test_no_borel_has_a_mean_below_one():
     with pytest.warns(ef.FitWarning):
         assert np.isnan(F.borel().natural_from_mean(np.array([-3, 0.5]))).all()
+
+
+def test_a_beta_of_tiny_shares_is_a_gamma(rng):
+    x, unit = rng.gamma(2.0, size=50), np.array([1e-12, 1e-20, 1e-100])
+    shape, _, scale = stats.gamma.fit(x, floc=0)
+    found = ef.fit(F.beta(), x * unit[:, None]).params
+    assert_close([found["a"] / shape, found["b"] * unit * scale], np.ones((2, 3)), 1e-6)

@@ -145,6 +145,14 @@ def test_a_category_that_is_never_counted():
     assert_close(result.stderr["mean"][0], alone.stderr["mean"])
 
 
+def test_a_dirichlet_ignores_the_rounding_in_its_rows_sums(rng):
+    x = rng.dirichlet([2e5, 3e5, 5e5], 50)
+    result = ef.fit(F.dirichlet(), x * np.array([1, 1 + 9e-7, 1 - 9e-6])[:, None, None])
+    assert result.converged.all()
+    assert_close(result.params["alpha"][1:], result.params["alpha"][[0, 0]], 1e-6)
+    assert_close(result.log_likelihood[1:], result.log_likelihood[[0, 0]], 1e-6)
+
+
 def test_ising_has_an_estimate_just_where_a_linear_programme_says(rng):
     spins = Spins([0.2, 0, -0.1, 0.3], 0.2 - 0.2 * np.eye(4))
     x = spins.rvs((60, 25), rng)
