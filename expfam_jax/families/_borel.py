@@ -10,9 +10,8 @@ from expfam_jax.core import support
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.families._normal import HALF_LOG_2PI
 from expfam_jax.numerics import draws
-from expfam_jax.numerics.special.gamma import stirling_error
+from expfam_jax.numerics.special.gamma import HALF_LOG_2PI, stirling_error
 from expfam_jax.numerics.special.logexp import log1mexp
 from expfam_jax.numerics.special.series import is_double, polynomial
 

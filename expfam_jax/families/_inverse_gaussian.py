@@ -10,9 +10,9 @@ from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
 from expfam_jax.core.form import MeanForm
-from expfam_jax.families._normal import HALF_LOG_2PI
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.erf import erfcx
+from expfam_jax.numerics.special.gamma import HALF_LOG_2PI
 from expfam_jax.numerics.special.incomplete import Tails, with_complement
 
 _MAX_CANCELLATION = 100

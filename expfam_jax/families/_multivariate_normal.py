@@ -11,10 +11,11 @@ from expfam_jax.core.centring import Centring, Params
 from expfam_jax.core.definition import Boundary
 from expfam_jax.core.factory import family_factory
 from expfam_jax.core.family import Family
-from expfam_jax.families._normal import HALF_LOG_2PI, normal
+from expfam_jax.families._normal import normal
 from expfam_jax.numerics import definite
 from expfam_jax.numerics.definite import pack, unpack
 from expfam_jax.numerics.linalg import add_entries
+from expfam_jax.numerics.special.gamma import HALF_LOG_2PI
 from expfam_jax.numerics.special.series import is_double
 
 _Pair = tuple[Float[Array, " k"], Float[Array, " packed"]]

@@ -16,9 +16,8 @@ from expfam_jax.core.family import Family
 from expfam_jax.core.form import MeanForm
 from expfam_jax.numerics import draws
 from expfam_jax.numerics.special.erf import log_normal_tails
+from expfam_jax.numerics.special.gamma import HALF_LOG_2PI
 from expfam_jax.numerics.special.incomplete import Tails
-
-HALF_LOG_2PI = math.log(2 * math.pi) / 2
 
 _Pair = tuple[Array, Array]
 

@@ -11,7 +11,7 @@ from jax import lax, random
 from jaxtyping import Array, ArrayLike, Bool, Float, PRNGKeyArray, UInt32
 
 from expfam_jax.numerics.loops import anywhere
-from expfam_jax.numerics.special.gamma import stirling_error
+from expfam_jax.numerics.special.gamma import HALF_LOG_2PI, stirling_error
 from expfam_jax.numerics.special.poisson import log_poisson
 from expfam_jax.numerics.special.series import polynomial
 
@@ -230,7 +230,7 @@ def borel(key: PRNGKeyArray, decay: Float[Array, ""], shape: Shape) -> Array:
         u, v = open_uniform(key, (2, *size), decay)
         k, weight = _discrete_pareto(u, 0.5)
         # The ratio of the two probabilities, over its greatest value, which is at 1.
-        log_ratio = decay * (1 - k) - stirling_error(k) + (1 - math.log(2 * math.pi) / 2)
+        log_ratio = decay * (1 - k) - stirling_error(k) + (1 - HALF_LOG_2PI)
         return k, v * weight <= (1 - math.sqrt(0.5)) * jnp.exp(log_ratio)
 
     return by_rejection(key, shape, decay, propose)

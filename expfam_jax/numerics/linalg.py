@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from expfam_jax.numerics import backend, definite
+from expfam_jax.numerics import backend, definite, triangular
 
 Vector = Any  # Float[Array, "d fits"], or a list of its rows
 Matrix = Any  # Float[Array, "d d fits"], or a list of lists of its entries
@@ -85,7 +85,7 @@ def times(symmetric: Matrix, v: Vector) -> Vector:
 def diagonal(matrix: Matrix) -> Vector:
     if isinstance(matrix, list):
         return [row[k] for k, row in enumerate(matrix)]
-    return matrix.reshape(-1, matrix.shape[-1])[:: len(matrix) + 1]
+    return triangular.diagonal(matrix)
 
 
 def columns(linear: Callable[[Vector], Any], like: Vector) -> Any:

@@ -15,7 +15,7 @@ from expfam_jax.numerics.special.series import is_double, polynomial
 
 
 def erfcx(t: Float[Array, "*b"]) -> Float[Array, "*b"]:
-    """exp(t²) erfc(t), for t ≥ 0."""
+    """exp(t²) erfc(t), for t ≥ 0. The second derivative of JAX's own has two digits fewer."""
     switch, terms = (8, 18) if is_double(t) else (4, 11)
     far = t > switch
     near, inverse = jnp.where(far, 0, t), 1 / jnp.where(far, t, switch)

@@ -11,7 +11,7 @@ from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.special.series import as_float, is_double, polynomial
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)
-_HALF_LOG_2PI = math.log(2 * math.pi) / 2
+HALF_LOG_2PI = math.log(2 * math.pi) / 2
 
 
 def _shift(x: Array) -> int:
@@ -41,7 +41,7 @@ def _pairs(x: Float[Array, "*b"]) -> list[Float[Array, "*b"]]:
 def _gammaln(x: Float[Array, "*b"]) -> Float[Array, "*b"]:
     small = x < _shift(x)
     z = jnp.where(small, x + _shift(x), x)
-    value = (z - 0.5) * (jnp.log(z) - 1) + (_HALF_LOG_2PI - 0.5) + _stirling_tail(0, 1 / z)
+    value = (z - 0.5) * (jnp.log(z) - 1) + (HALF_LOG_2PI - 0.5) + _stirling_tail(0, 1 / z)
     value -= jnp.log(jnp.where(small, math.prod(_pairs(x)), 1))
     return jnp.where(x < 0, jnp.nan, jnp.where((x == 1) | (x == 2), 0, value))
 
@@ -111,7 +111,7 @@ def polygamma(order: int, x: Float[ArrayLike, "*b"]) -> Float[Array, "*b"]:
 
 def stirling_error(x: Float[Array, "*b"]) -> Float[Array, "*b"]:
     """log Γ(x) less Stirling's approximation to it."""
-    direct = _gammaln(x) - (x - 0.5) * jnp.log(x) + x - _HALF_LOG_2PI
+    direct = _gammaln(x) - (x - 0.5) * jnp.log(x) + x - HALF_LOG_2PI
     return jnp.where(x < _shift(x), direct, _stirling_tail(0, 1 / jnp.maximum(x, 1)))
 
 
