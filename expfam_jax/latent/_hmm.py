@@ -14,6 +14,7 @@ from expfam_jax.latent import chains
 from expfam_jax.latent._mixture import Mixture, checked
 from expfam_jax.latent.members import Members, with_members
 from expfam_jax.latent.records import At, Rows, Totals
+from expfam_jax.latent.stretches import Stretch, crossing
 from expfam_jax.latent.viterbi import viterbi
 
 _STAYING = (0.7, 0.0, 0.9)  # by restart: the chance of keeping a state, beyond its share
@@ -36,11 +37,11 @@ class HiddenMarkov(Mixture):
     def simplices(self) -> int:
         return 1 + self.k
 
-    def arranged(self, rows: Rows) -> Rows:
+    def arranged(self, rows: Rows, lanes: int | None = None) -> Rows:
         """As (steps, lanes)."""
         if rows.first.ndim > 1:
             return rows
-        lanes, ones = chains.lanes_for(len(rows.x), self.k), jnp.ones(len(rows.x), bool)
+        lanes, ones = lanes or chains.lanes_for(len(rows.x), self.k), jnp.ones(len(rows.x), bool)
         weight, repeats = (ones if a is None else a for a in (rows.weight, rows.repeats))
         filled = Rows(rows.x, weight, rows.first > 0, repeats)
         laid_out = jax.tree.map(
@@ -52,24 +53,25 @@ class HiddenMarkov(Mixture):
 
     def crossing(self, at: At, rows: Rows) -> tuple[Array, Array]:
         def of(given: Members) -> tuple[Array, Array]:
-            return chains.crossing(at.logs, rows, functools.partial(_emit, given), self.has_zeros)
+            return crossing(at.logs, rows, functools.partial(_emit, given), self.has_zeros)
 
         return with_members(self, at, of)
 
     def _smooth(
-        self, at: At, rows: Rows, adding: bool, stretch: chains.Stretch | None = None
+        self, at: At, rows: Rows, adding: bool, stretch: Stretch | None = None
     ) -> chains.Smoothed:
         def of(given: Members) -> chains.Smoothed:
             def collect(step: Rows, shares: Array) -> tuple[Array, Array]:
                 return given.at(step.x)[1](step.weigh(shares))
 
             steps = functools.partial(_emit, given), collect if adding else None
-            return chains.smooth(at.logs, self.arranged(rows), *steps, self.has_zeros, stretch)
+            ends = stretch.ends if stretch else None
+            return chains.smooth(at.logs, self.arranged(rows), *steps, self.has_zeros, ends)
 
         return with_members(self, at, of)
 
     def expect(
-        self, at: At, rows: Rows, stretch: chains.Stretch | None = None
+        self, at: At, rows: Rows, stretch: Stretch | None = None
     ) -> tuple[Float[Array, ""], Totals]:
         found = self._smooth(at, rows := self.arranged(rows), True, stretch)
         mass, sums = found.states
@@ -81,14 +83,18 @@ class HiddenMarkov(Mixture):
         return jnp.concatenate([jnp.ones_like(shares)[None], moves])
 
     def log_probs(self, at: At, rows: Rows) -> Float[Array, " n"]:
-        return chains.out_of_lanes(self._smooth(at, rows, adding=False).logs, len(rows.x))
+        return chains.out_of_lanes(
+            self._smooth(at, rows, adding=False).logs, len(rows.x), rows.used
+        )
 
     def posteriors(self, at: At, rows: Rows) -> Float[Array, "n k"]:
-        return chains.out_of_lanes(self._smooth(at, rows, adding=False).states, len(rows.x))
+        return chains.out_of_lanes(
+            self._smooth(at, rows, adding=False).states, len(rows.x), rows.used
+        )
 
     def predictions(self, at: At, rows: Rows) -> Array:
         logs = with_members(self, at, lambda given: given.by_chunks(rows.x))
-        return viterbi(at.logs, jnp.where(rows.weight > 0, logs, 0).T, rows.first > 0)
+        return viterbi(at.logs, jnp.where(rows.weight > 0, logs, 0).T, rows.first > 0, rows.used)
 
     def draw(self, at: At, key: PRNGKeyArray, n: int) -> tuple[Array, Array]:
         return self._draw_sequences(at, key, jnp.arange(n) == 0)

@@ -4,6 +4,7 @@ All the sequences of a fit are one chain, which begins again at each first row. 
 of equal length, whatever the sequences' own, and each step is taken in all lanes at once. A first
 pass multiplies each lane's transition matrices, which gives the messages at the lanes' ends: one
 after another on a CPU, and by a parallel scan on an accelerator, which has many more lanes.
+`stretches` joins the windows of a long chain in the same way.
 """
 
 import functools
@@ -24,15 +25,15 @@ from expfam_jax.numerics.backend import unfused
 from expfam_jax.numerics.linalg import add_along, long_product
 
 _Message = Float[Array, "k lanes"]
-_Products = Float[Array, "k k lanes"]  # of matrices, whose columns are the earlier state
-_Emit = Callable[[Rows], _Message]
+Products = Float[Array, "k k lanes"]  # of matrices, whose columns are the earlier state
+Emit = Callable[[Rows], _Message]
 
 _IN_CACHE = 8000  # states × lanes
 _MOST_STATES = 24  # beyond which the k³ of the first pass outweighs its gain
 _FEWEST_STEPS = 32  # in a lane that a parallel scan joins: fewer would save less than they cost
 
 
-class _Algebra(NamedTuple):
+class Algebra(NamedTuple):
     """Probabilities as they are, or as logarithms."""
 
     from_log: Callable[[Array], Array]
@@ -48,10 +49,10 @@ def _same(x: Array) -> Array:
     return x
 
 
-_SCALED = _Algebra(
+_SCALED = Algebra(
     jnp.exp, jnp.log, _same, jnp.multiply, jnp.divide, lambda a: add_along(a, 0), lambda a: a == 0
 )
-_LOGS = _Algebra(
+_LOGS = Algebra(
     _same, _same, jnp.exp, jnp.add, jnp.subtract, lambda a: normalise(a)[1], lambda a: a < NEVER / 2
 )
 LIKELIEST = _LOGS._replace(total=lambda a: a.max(0))
@@ -101,11 +102,22 @@ def _scan(rows: Rows, step: Any, state: PyTree, given: PyTree, reverse: bool = F
     return lax.fori_loop(0, steps, body, (state, blank))
 
 
-def out_of_lanes(a: Float[Array, "steps ... lanes"], rows: int) -> Float[Array, "rows ..."]:
-    return jnp.moveaxis(a, -1, 0).reshape(-1, *a.shape[1:-1])[:rows]
+def out_of_lanes(
+    a: Float[Array, "steps ... lanes"], rows: int, used: Int[Array, ""] | None = None
+) -> Float[Array, "rows ..."]:
+    by_lane = jnp.moveaxis(a, -1, 0)
+    if used is None:
+        return by_lane.reshape(-1, *a.shape[1:-1])[:rows]
+    steps = -(-used // len(by_lane))
+
+    def put(lane: int, so_far: Array) -> Array:  # over the unused steps of the lane before
+        return lax.dynamic_update_slice_in_dim(so_far, by_lane[lane], lane * steps, 0)
+
+    blank = jnp.zeros((len(by_lane) * len(a), *a.shape[1:-1]), a.dtype)
+    return lax.fori_loop(0, len(by_lane), put, blank)[:rows]
 
 
-def reached(algebra: _Algebra, matrices: Float[Array, "k k ... lanes"]) -> Array:
+def reached(algebra: Algebra, matrices: Float[Array, "k k ... lanes"]) -> Array:
     """For each lane, an even message times the matrices of all the lanes before it."""
     times, over, total = algebra.times, algebra.over, algebra.total
 
@@ -120,7 +132,7 @@ def reached(algebra: _Algebra, matrices: Float[Array, "k k ... lanes"]) -> Array
     return jnp.concatenate([over(even, total(even)), total(so_far)[..., :-1]], -1)
 
 
-def _at_the_ends(algebra: _Algebra, products: _Products) -> tuple[Array, Array]:
+def at_the_ends(algebra: Algebra, products: Products) -> tuple[Array, Array]:
     """The forward message that enters each lane, and the backward one at its last row."""
     times, over, total = algebra.times, algebra.over, algebra.total
     if is_parallel(len(products)):  # one scan serves both directions
@@ -137,7 +149,7 @@ def _at_the_ends(algebra: _Algebra, products: _Products) -> tuple[Array, Array]:
     return entering, lax.scan(across, ones[:, 0], products, reverse=True)[1].T
 
 
-def identities(algebra: _Algebra, k: int, lanes: int, dtype: Any) -> Float[Array, "k k lanes"]:
+def identities(algebra: Algebra, k: int, lanes: int, dtype: Any) -> Float[Array, "k k lanes"]:
     identity = algebra.from_log(jnp.where(jnp.eye(k, dtype=bool), 0, NEVER).astype(dtype))
     return jnp.broadcast_to(identity[..., None], (k, k, lanes))
 
@@ -148,7 +160,7 @@ class Smoothed(NamedTuple):
     counts: Float[Array, "k_and_1 k"]  # of the first states, and of each transition
 
 
-class _Chain:
+class Chain:
     """`logs` are those of the initial distribution, then of each row of the transition matrix.
 
     Scaled probabilities are exact while no transition is 0: no state is then ever far less likely
@@ -172,79 +184,49 @@ class _Chain:
         begun = self.algebra.times(jnp.expand_dims(self.initial, range(1, message.ndim)), mass)
         return jnp.where(first, begun, self.through(self.transition.T, message))
 
-    def likelihoods(self, emit: _Emit, step: Rows) -> tuple[_Message, Float[Array, " lanes"]]:
+    def likelihoods(self, emit: Emit, step: Rows) -> tuple[_Message, Float[Array, " lanes"]]:
         """Those of one step, scaled; and the log of the scale."""
         emitted = lax.optimization_barrier(emit(step))  # so that none exceeds its own maximum
         top = largest(emitted)
         return unfused(self.algebra.from_log(emitted - top)), top
 
-    def first_pass(self, rows: Rows, emit: _Emit, keeps: bool) -> tuple[_Products, Any]:
-        """Each lane's product of matrices, and the `likelihoods` if it `keeps` them."""
+    def extended(self, product: Products, step: Rows, likelihood: _Message) -> Products:
         algebra = self.algebra
+        mass = unfused(algebra.total(product))  # the scale is a step behind, which saves a pass
+        scaled = unfused(algebra.over(likelihood, algebra.total(mass)))
+        return algebra.times(self.ahead(product, mass, step.first), scaled[:, None])
+
+    def first_pass(self, rows: Rows, emit: Emit) -> tuple[Products, Any]:
+        """Each lane's product of matrices, and the `likelihoods` of each step."""
 
         def multiply(product: Array, step: Rows) -> tuple[Array, Any]:
             found = self.likelihoods(emit, step)
-            mass = unfused(algebra.total(product))  # the scale is a step behind, which saves a pass
-            scaled = unfused(algebra.over(found[0], algebra.total(mass)))
-            product = algebra.times(self.ahead(product, mass, step.first), scaled[:, None])
-            return product, found if keeps else None
+            return self.extended(product, step, found[0]), found
 
-        none_yet = identities(algebra, self.k, rows.x.shape[1], self.initial.dtype)
+        none_yet = identities(self.algebra, self.k, rows.x.shape[1], self.initial.dtype)
         return _scan(rows, multiply, none_yet, rows._replace(used=None))
-
-
-def crossing(
-    logs: Float[Array, "k_and_1 k"], rows: Rows, emit: _Emit, in_logs: bool
-) -> tuple[_Products, Float[Array, "k k"]]:
-    """For a stretch of a longer chain: the product of each lane's matrices, and that of all."""
-    chain = _Chain(logs, in_logs)
-    algebra, products = chain.algebra, chain.first_pass(rows, emit, keeps=False)[0]
-
-    def join(so_far: Array, product: Array) -> tuple[Array, None]:
-        whole = algebra.total(algebra.times(product.T[:, :, None], so_far[:, None]))
-        return algebra.over(whole, algebra.total(algebra.total(whole))), None
-
-    none_yet = identities(algebra, chain.k, 1, logs.dtype)[..., 0]
-    return products, lax.scan(join, none_yet, jnp.moveaxis(products, -1, 0))[0]
-
-
-class Stretch(NamedTuple):
-    """Where some rows lie in a longer chain, from the `crossing` of each of its stretches."""
-
-    products: _Products  # of these rows
-    wholes: Float[Array, "k k most"]  # of each stretch, and then padding
-    before: Int[Array, ""]  # the stretches before this one
-    stretches: Int[Array, ""]
-
-    def ends(self, algebra: _Algebra) -> tuple[Array, Array]:
-        """The other stretches are further lanes, on either side of these."""
-        k, _, most = self.wholes.shape
-        place, skipped = jnp.arange(most), identities(algebra, k, most, self.wholes.dtype)
-        before = jnp.where(place < self.before, self.wholes, skipped)
-        after = jnp.where((place > self.before) & (place < self.stretches), self.wholes, skipped)
-        found = _at_the_ends(algebra, jnp.concatenate([before, self.products, after], -1))
-        return found[0][:, most:-most], found[1][:, most:-most]
 
 
 def smooth(
     logs: Float[Array, "k_and_1 k"],
     rows: Rows,
-    emit: _Emit,
+    emit: Emit,
     collect: Callable[[Rows, _Message], PyTree] | None,
     in_logs: bool,
-    stretch: Stretch | None = None,
+    ends: Callable[[Algebra], tuple[Array, Array]] | None = None,
 ) -> Smoothed:
     """The rows are shaped (steps, lanes). At one step of them `emit` gives the log-densities, and
-    `collect` takes the states' probabilities to something to add up.
+    `collect` takes the states' probabilities to something to add up. The messages at the lanes'
+    `ends` are given for a stretch of a longer chain.
     """
-    chain, (k, lanes) = _Chain(logs, in_logs), (logs.shape[1], rows.x.shape[1])
+    chain, (k, lanes) = Chain(logs, in_logs), (logs.shape[1], rows.x.shape[1])
     algebra, transition, through = chain.algebra, chain.transition, chain.through
     times, over, total = algebra.times, algebra.over, algebra.total
     one, steps = algebra.from_log(jnp.zeros(lanes, logs.dtype)), rows._replace(used=None)
     products, kept = identities(algebra, k, lanes, logs.dtype), None
-    if lanes > 1 and stretch is None:
-        products, kept = chain.first_pass(rows, emit, keeps=True)
-    entering, leaving = stretch.ends(algebra) if stretch else _at_the_ends(algebra, products)
+    if lanes > 1 and ends is None:
+        products, kept = chain.first_pass(rows, emit)
+    entering, leaving = ends(algebra) if ends else at_the_ends(algebra, products)
 
     def forward(before: _Message, given: Any) -> tuple[_Message, Any]:
         likelihood, top = given[1] or chain.likelihoods(emit, given[0])

@@ -87,12 +87,11 @@ class Run(NamedTuple):
 
     @property
     def score(self) -> Array:
-        """By which restarts are ranked. A finished run wins a tie."""
-        alive = (
-            (self.status == RUNNING)
-            | (self.status == Status.CONVERGED)
-            | (self.status == Status.MAX_ITER)
-        )
+        """By which restarts are ranked. A finished run wins a tie.
+
+        One that rounding has moved can win, so that a lower maximum does not take its place.
+        """
+        alive = (self.status != Status.DEGENERATE) & (self.status != Status.BAD_DATA)
         slack = 1e-3 + 64 * jnp.finfo(self.value.dtype).eps * jnp.abs(self.value)
         score = self.value - self.discount + jnp.where(self.status == Status.CONVERGED, slack, 0)
         return jnp.where(alive & jnp.isfinite(score), score, -jnp.inf)
@@ -215,7 +214,9 @@ def step(
         mass=totals.mass,
         free=top.free.sum(dtype=jnp.int32),
     )
-    following = select(accept, reached, run)._replace(
+    has_failed = (status == Status.IMPRECISE) & ~sound  # perhaps on its way to a collapse
+    before = run._replace(value=jnp.where(has_failed, -jnp.inf, run.value))
+    following = select(accept, reached, before)._replace(
         status=status.astype(jnp.int32),
         n_iter=n_iter,
         here=here,

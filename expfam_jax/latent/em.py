@@ -135,7 +135,9 @@ def _stream_for(
 
 def _solve(mode: Mode, problem: Problem, options: Options, explain: Callable[[], str]) -> EMResult:
     if windows.suit(mode, problem.model, problem.batch, problem.arrangement.length):
-        passes = windows.Windows(mode, problem.model, problem.plan.omit, problem.rows)
+        passes = windows.Windows(
+            mode, problem.model, problem.plan.omit, problem.rows, many_passes=True
+        )
         found = streamed.solve(passes, problem, options, explain)
     else:
         found = solve(mode, problem, options, None if mode.traced or problem.batch else explain)

@@ -77,14 +77,17 @@ def log_likelihood(omit: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[
     return each(functools.partial(_log_likelihood, omit), model, rows, present, *rest), None
 
 
-def _by_row(name: str, model: Model, rows: Rows, present: Any, at: At, typical: Array) -> Any:
+def _by_row(
+    name: str, trim: bool, model: Model, rows: Rows, present: Any, at: At, typical: Array
+) -> Any:
     missing, possible = (jax.vmap(test)(rows.x) for test in (model.is_missing, model.is_possible))
     used = possible & ~missing if present is None else possible & ~missing & present
     x = jnp.where(survey.by_row(used, rows.x), rows.x, typical)
     first = (
         rows.first if present is None or rows.first is None else jnp.where(present, rows.first, 1)
     )
-    found = getattr(model, name)(at, Rows(x, used.astype(x.dtype), first))
+    length = present.sum() if trim else None
+    found = getattr(model, name)(at, Rows(x, used.astype(x.dtype), first, used=length))
     if name == "log_probs":
         found = jnp.where(found < NEVER / 2, -jnp.inf, found) + jax.vmap(model.base)(x)
         return jnp.where(used, found, jnp.where(missing, jnp.nan, -jnp.inf))
@@ -96,9 +99,9 @@ def _by_row(name: str, model: Model, rows: Rows, present: Any, at: At, typical: 
     )
 
 
-def by_row(name: str, rows: Rows, present: Any, per_fit: Any) -> tuple[Array, Any]:
-    """The model's method of this name, at new rows."""
+def by_row(name: str, trim: bool, rows: Rows, present: Any, per_fit: Any) -> tuple[Array, Any]:
+    """The model's method of this name, at new rows. With `trim` a chain's padding is skipped."""
     model, at, typical = per_fit
     return at.members[:, 0, 0], each(
-        functools.partial(_by_row, name), model, rows, present, at, typical
+        functools.partial(_by_row, name, trim), model, rows, present, at, typical
     )

@@ -200,7 +200,7 @@ def conclude(sort: bool, model: Model, setting: Setting, runs: Run) -> Solution:
         run.log_likelihood + setting.base,
         df,
     )
-    return silence(found, jnp.isfinite(run.score) & ~collapsed)
+    return silence(found, jnp.isfinite(run.score) & ~collapsed & (status != Status.IMPRECISE))
 
 
 def silence(s: Solution, speaks: Array) -> Solution:

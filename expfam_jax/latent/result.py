@@ -30,6 +30,7 @@ from expfam_jax.latent.passes import StreamPasses
 from expfam_jax.latent.records import At, Rows, Setting
 from expfam_jax.mle import uncertainty
 from expfam_jax.mle.result import NamedResult, normal_quantile
+from expfam_jax.numerics import backend
 from expfam_jax.numerics.draws import key_data
 
 
@@ -190,9 +191,12 @@ class EMResult(NamedResult):
             )
             rows = reading.keep(mode, given, arrangement, wide)
             table = arrangement.table(mode, rows, wide, math.prod(event))
-            kernel = evaluation.kernel(evaluation.by_row, (name,), given.model)
-            kernel = kernel._replace(by_row=not given.model.has_sequences)
-            if mode.on_host and len(table.sizes) == 1 and given.length > windows.LONG:
+            is_chain = given.model.has_sequences
+            is_long = mode.on_host and len(table.sizes) == 1 and given.length > windows.LONG
+            trim = is_long and is_chain and backend.current().is_host
+            kernel = evaluation.kernel(evaluation.by_row, (name, trim), given.model)
+            kernel = kernel._replace(by_row=not is_chain)
+            if is_long:
                 length = padded_length(given.length, rows.x.size)
                 table = table._replace(small=False, padded=length)
             found = table.map(kernel, take(flatten(mode, fitted, batch), owner))[1]

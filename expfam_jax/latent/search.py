@@ -1,13 +1,18 @@
 """Running a table's restarts to the end: which rows they see, and how many stay in the race."""
 
+import contextlib
+import functools
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jaxtyping import Int
 
+from expfam_jax.core.batching import workers
 from expfam_jax.core.progress import Progress
 from expfam_jax.core.runs import Table, merge, take
 from expfam_jax.core.sharding import on_host
@@ -151,6 +156,32 @@ class Search(NamedTuple):
         )
 
 
+@functools.lru_cache(256)
+def _searches(*kind: Hashable) -> Iterator[int]:
+    return itertools.count()
+
+
+@contextlib.contextmanager
+def _compiling_ahead(search: Search) -> Iterator[None]:
+    """While a model's first fit compiles its starts, other threads compile the later kernels.
+
+    They run those on blank runs, which take no step. An error is left for the fit to meet.
+    """
+    plan, model, mode = search.plan, search.model, search.table.mode
+    suits = mode.on_host and search.fits == 1 and workers() > 1
+    if not suits or next(_searches(plan, jax.tree.structure(model), mode.dtype)):
+        yield
+        return
+    shapes = (model.size,), (model.k, *search.setting.frame.shift.shape[1:])
+    begin = functools.partial(Run.at, accelerate=plan.accelerate)
+    like = jax.eval_shape(begin, *(np.zeros(shape, mode.dtype) for shape in shapes), True)
+    runs = jax.tree.map(lambda a: np.zeros((1, plan.restarts, *a.shape), a.dtype), like)
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(backend.inherited(search.advance), runs, 1)
+        pool.submit(backend.inherited(search.finish), runs)
+        yield
+
+
 def _run(search: Search) -> Solution:
     """Many restarts on many rows are thinned out first. If that loses them all, it is undone."""
     plan, table = search.plan, search.table
@@ -158,7 +189,8 @@ def _run(search: Search) -> Solution:
     crowded = table.lanes * table.sizes.sum() > 2**16 and plan.restarts > _FINALISTS
     crowded &= not backend.current().is_host  # a CPU steps only the runs that contend
     if plan.restarts == 1 or search.watch or search.tol == 0 or not (pilot or crowded):
-        return search.finish(*search.race())
+        with _compiling_ahead(search):
+            return search.finish(*search.race())
     runs, earlier = pilot.race() if pilot else (search.advance(search.begin(), _HEATS), 0)
     runs, spent = search.narrow(1 if pilot else _FINALISTS, pilot is not None, runs)
     spent = spent + earlier

@@ -18,10 +18,14 @@ from expfam_jax.core.mode import Mode
 from expfam_jax.latent import chains, reading
 from expfam_jax.latent.passes import Block, Passes, add_up, call, each_block, tidy
 from expfam_jax.latent.records import Model, Rows, Setting
+from expfam_jax.latent.stretches import Stretch
 from expfam_jax.numerics import backend
 
 LONG = 2**14  # rows
 _LONGEST_WINDOW = 2**16
+_LONGER = 4  # times, for a sample that fills such windows, since each call into XLA has a cost
+_FEW_STATES = 8  # which a longer window of a chain may hold
+_STEP = 2048  # states × lanes, in a longer window: the longer a lane, the more of it is skipped
 _ALIGNED = 64  # rows, at whose multiples a window enters JAX without a copy
 
 
@@ -30,8 +34,8 @@ def suit(mode: Mode, model: Model, batch: tuple[int, ...], rows: int) -> bool:
     return mode.on_host and backend.current().is_host and not batch and rows > LONG and can_be_cut
 
 
-def _arranged(omit: bool, model: Model, setting: Setting, block: Block) -> Rows:
-    return model.arranged(tidy(omit, model, setting, block))
+def _arranged(omit: bool, lanes: int, model: Model, setting: Setting, block: Block) -> Rows:
+    return model.arranged(tidy(omit, model, setting, block), lanes)
 
 
 def _of_stretch(name: str, model: Model, setting: Setting, start: Any, *given: Any) -> Any:
@@ -39,12 +43,19 @@ def _of_stretch(name: str, model: Model, setting: Setting, start: Any, *given: A
 
 
 class Windows(Passes):
-    def __init__(self, mode: Mode, model: Model, omit: bool, rows: Rows) -> None:
+    def __init__(
+        self, mode: Mode, model: Model, omit: bool, rows: Rows, many_passes: bool = False
+    ) -> None:
         super().__init__(mode, model, omit)
         # However dear its rows, a sample's first pass is quick, and wants few windows.
         shortest = min(LONG, next_power(2, _LONGEST_WINDOW / math.prod(model.event)))
         self.source, self.length = rows, min(max(self.length, shortest), _LONGEST_WINDOW)
-        self._stretches: list[Rows] = []
+        self._least, self._stretches = self.length // 8, list[Rows]()
+        self._unit = chains.lanes_for(self.length, model.k) if model.has_sequences else _ALIGNED
+        is_light = model.row_work == 1 and (model.k <= _FEW_STATES or not model.has_sequences)
+        if many_passes and is_light and len(rows.x) > _LONGER * self.length:
+            self.length *= _LONGER
+            self._unit = min(self._unit, _STEP // model.k) if model.has_sequences else _ALIGNED
 
     def _window(self, rows: np.ndarray, begin: int) -> np.ndarray:
         """What follows a window's own rows is never counted, but some of it may be read."""
@@ -54,11 +65,10 @@ class Windows(Passes):
 
     def _cut(self, whole: Rows) -> list[Block]:
         """Of about one size, and as many for each core. A chain's fill all their lanes."""
-        model, rows, cores = self.model, len(whole.x), workers()
-        unit = chains.lanes_for(self.length, model.k) if model.has_sequences else _ALIGNED
+        rows, unit, cores = len(whole.x), self._unit, workers()
         units = -(-rows // unit)
         count = -(-units // (self.length // unit))
-        count = min(-(-count // cores) * cores, max(count, 8 * rows // self.length), units)
+        count = min(-(-count // cores) * cores, max(count, rows // self._least), units)
         edges = np.minimum(units * np.arange(count + 1) // count * unit, rows)
         return [
             Block(a, b - a, jax.tree.map(functools.partial(self._window, begin=a), whole))
@@ -79,7 +89,7 @@ class Windows(Passes):
     def expect(self, setting: Setting, starts: list[Any], blocks: Iterable[Block]) -> list[Any]:
         if not self.model.has_sequences:
             return super().expect(setting, starts, blocks)
-        arrange = functools.partial(call, _arranged, (self.omit,), self.model, setting)
+        arrange = functools.partial(call, _arranged, (self.omit, self._unit), self.model, setting)
         self._stretches = self._stretches or list(each_block(arrange, blocks))
         return [self._expect_of_chain(setting, start) for start in starts]
 
@@ -94,7 +104,7 @@ class Windows(Passes):
         stacked = np.stack(wholes + wholes[:1] * (next_power(16, max(count, 2)) - count), -1)
 
         def of(index: int) -> Any:
-            stretch = chains.Stretch(products[index], stacked, index, count)  # type: ignore[arg-type]
+            stretch = Stretch(products[index], stacked, index, count)  # type: ignore[arg-type]
             return expect(self._stretches[index], stretch)
 
         return add_up(each_block(of, range(count)))

@@ -8,7 +8,7 @@ import pytest
 from scipy import special, stats
 
 import expfam_jax as ef
-from expfam_jax.latent import chains
+from expfam_jax.latent import chains, stretches
 from expfam_jax.latent.records import Rows
 from expfam_jax.latent.viterbi import viterbi
 from tests.checks import assert_close
@@ -70,6 +70,27 @@ def test_the_recursions(rng, lanes, in_logs):
             np.maximum(np.log(probabilities), -1e30), logs, np.isin(np.arange(11), [0, 7, 8])
         )
     assert_close(found, (total, np.array(states), moves, np.array(best)), 1e-9, 1e-12)
+
+
+def test_the_middle_of_a_lane_is_skipped_only_if_both_its_ends_forget(rng):
+    sticky = np.log(np.r_[np.full((1, 3), 1 / 3), 0.97 * np.eye(3) + 0.01])
+
+    @jax.jit
+    def both(logs):
+        rows, chain = Rows(logs, first=np.zeros((400, 4), bool)), chains.Chain(sticky, False)
+        found = stretches.crossing(sticky, rows._replace(used=1600), lambda s: s.x.T, False)[0]
+        whole = chain.first_pass(rows, lambda s: s.x.T)[0]
+        return found / found.sum((0, 1)), whole / whole.sum((0, 1))
+
+    with jax.enable_x64(True):
+        for unobserved in slice(0), slice(390), slice(150, 400):
+            logs = rng.normal(0, 8, (400, 4, 3))
+            logs[unobserved, 1] = 0
+            assert_close(*both(logs), 1e-13)
+        logs = rng.normal(0, 8, (400, 4, 3))
+        assert_close(
+            both(np.where(np.arange(400)[:, None, None] == 200, np.nan, logs))[0], both(logs)[1]
+        )
 
 
 @pytest.fixture
@@ -139,7 +160,8 @@ def test_each_group_is_a_chain_of_its_own(sequences):
 
 
 def test_a_long_chain_in_windows_takes_the_same_steps_as_in_one_piece(rng, monkeypatch):
-    x = rng.poisson(2 + 3 * ((rng.random(70_001) < 0.002).cumsum() % 2))
+    states = (rng.random(70_001) < 0.002).cumsum() % 2
+    x = rng.poisson(2 + 3 * states)
     init = {"initial": [0.5, 0.5], "transition": [[0.99, 0.01], [0.02, 0.98]], "rate": [2.5, 3]}
 
     def fit():
@@ -147,9 +169,12 @@ def test_a_long_chain_in_windows_takes_the_same_steps_as_in_one_piece(rng, monke
         with pytest.warns(ef.FitWarning, match="MAX_ITER"):
             return ef.em(model, x, lengths=lengths, init=init, tol=0, max_iter=2, accelerate=False)
 
+    monkeypatch.setattr("expfam_jax.latent.windows._LONGEST_WINDOW", 2**14)
     found = fit()
     monkeypatch.setattr("expfam_jax.latent.windows.LONG", len(x))
     whole = fit()
     assert_close(found.params, whole.params)
     assert_close(found.log_likelihood, whole.log_likelihood)
+    monkeypatch.undo()
     assert_close(found.log_prob(x, lengths=[50_000, 1, 20_000]).sum(), whole.log_likelihood)
+    assert (found.predict(x) == states).mean() > 0.995
