@@ -25,7 +25,7 @@ _HASTY_STREAK = 12  # such moves, after which a hasty search gives up
 _STRAGGLERS = 1 / 6  # the share of a block that it gives up on sooner
 _LONG_RUN = 200  # a run that was cut off sooner may only have had far to go
 _CRAMPED = 0.1  # a step this short that leaves the domain has met a wall
-MARGIN = 0.75  # of the tolerance, for a rounding that is only estimated
+MARGIN = 0.5  # of the tolerance, for a rounding that is only estimated
 _POLISH = 0.01  # the share of a tolerance to go on to, by default and where a bend has cut it
 
 
@@ -175,8 +175,10 @@ def _conclude(
     last, cut_off = state.current, state.n_iter >= rules.max_iter
     inverted = inverse(last.at.hessian, rules.free)
     known = last, inverted, rules.free, rules.gradient_size, state.tolerance
-    resolved = passes_probes(probed, *known) if probed else True
-    resolved = lax.optimization_barrier(resolved & (last.noise <= MARGIN * state.tolerance))
+    resolved = last.noise <= state.tolerance
+    if probed:
+        resolved = (last.noise <= MARGIN * state.tolerance) & passes_probes(probed, *known)
+    resolved = lax.optimization_barrier(resolved)
     converged = resolved & (last.decrement <= state.tolerance) & ~state.shifting
     # The probe has vouched for the quadratic model, so its last step needs no evaluation.
     finish = converged & (last.decrement <= rules.polish * state.tolerance)

@@ -182,7 +182,12 @@ def log_i0e(x):
 
 
 def betaln(a, b):
-    return gammaln(a) + gammaln(b) - gammaln(a + b)
+    """Where one shape is huge two of the terms cancel, and Stirling's series takes their place."""
+    first = value_of(a) > value_of(b)
+    big, small = where(first, a, b), where(first, b, a)
+    both = big + small
+    series = small - small * log(both) - (big - 0.5) * log1p(small / big) + small / big / both / 12
+    return gammaln(small) + where(value_of(big) > 1e6, series, gammaln(big) - gammaln(both))
 
 
 def logaddexp(a, b):
@@ -207,7 +212,9 @@ def log_zeta(s):
     return where(value_of(s) > 1, log1p(head + tail * exp(-s * np.log(n))), np.nan)
 
 
-_NODES, _WEIGHTS = (np.asarray(part, LONG) for part in special.roots_legendre(160))
+_NODES, _WEIGHTS = (np.asarray(part, LONG) for part in special.roots_legendre(240))
+# Drawn towards the ends, where a convex exponent has a spike.
+_NODES, _WEIGHTS = np.sin(PI / 2 * _NODES), _WEIGHTS * PI / 2 * np.cos(PI / 2 * _NODES)
 
 
 def log_integral(exponent, scale, low, high):
