@@ -92,17 +92,16 @@ def passes_probes(
     length = jnp.clip(jnp.maximum(1e3 * last.noise, _STRAIGHT), length / 16, length)
     shares = jnp.asarray(_SHARES, length.dtype)
     doubtful = (_HIDDEN * last.noise > tolerance) & (last.noise <= tolerance)
+    slight = _CLOSE if length.dtype.itemsize == 8 else 3 * _CLOSE
 
     def again(state: tuple[Array, ...]) -> tuple[Array, ...]:
         count, passed, doubtful, first_bend = state
         share, first = shares[count], count == 0
         follows, closely, bend = _probe(objective, last, inverted, free, rounding, share * length)
-        if length.dtype.itemsize == 8:
-            # Skew bends in proportion to the move. Any other bend would show in the errors.
-            first_bend = jnp.where(first, bend, first_bend)
-            follows &= ~(jnp.abs(bend - share * first_bend) > _CLOSE + 6 * first_bend**2)
-            closely &= ~(jnp.abs(bend) > _CLOSE)
-        doubtful |= first & ~closely
+        # Skew bends in proportion to the move. Any other bend would show in the errors.
+        first_bend = jnp.where(first, bend, first_bend)
+        follows &= ~(jnp.abs(bend - share * first_bend) > slight + 6 * first_bend**2)
+        doubtful |= first & (~closely | (jnp.abs(bend) > slight))
         return count + 1, passed & (follows | ~first & ~doubtful), doubtful, first_bend
 
     def goes_on(state: tuple[Array, ...]) -> Bool[Array, ""]:
