@@ -138,7 +138,9 @@ def _trial(rules: _Rules, objective: Callable[[Vector], Expansion], state: _Stat
     vanishing = (state.vanishing + vanishes) * (vanishes | ~moved)
     if rules.convex:  # leave a runaway while its Hessian still has digits to say where it goes
         clear = 1e4 if noise.dtype.itemsize == 8 else 200
-        near_bound = decrement <= jnp.minimum(clear * noise, 4 * rules.tolerance)
+        # Outcomes that die out at different rates can make it singular short of the tolerance.
+        singular = jnp.isinf(new.decrement) & jnp.isfinite(new.at.value)
+        near_bound = (decrement <= clear * noise) & ((decrement <= 4 * rules.tolerance) | singular)
         drowned |= (vanishing > _STREAK) & near_bound
     shifting = state.shifting
     if rules.wary:
