@@ -121,8 +121,8 @@ def with_estimates(dispersion: Any, meat: Any, tol: Array, s: Solution) -> Solut
     if dispersion is None:
         dispersion = s.dispersion
     else:
-        root *= jnp.sqrt(dispersion)
-        # An exact fit has errors of 0, which no rounding is below. It is not imprecise for that.
+        # An exact fit's errors are its rounding, or else a slope of 1e-18 would be significant.
+        root *= jnp.sqrt(jnp.maximum(dispersion, jax.lax.stop_gradient(s.error) ** 2))
         allowed = 1e4 if root.dtype.itemsize == 8 else 2
         exact = dispersion * s.n <= (allowed * s.error) ** 2
         rough = (s.error > 2 * tol * jnp.sqrt(dispersion)) & ~exact
