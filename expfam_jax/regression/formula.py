@@ -22,6 +22,10 @@ from expfam_jax.regression.variables import Rows, Values, Variable, plain_column
 _Design = tuple[Float[np.ndarray, "rows p"], Float[np.ndarray, " rows"] | None]
 
 _ALIAS = re.compile(r"_column_\d+_")
+# They would reach across the rows that are left out, and from one group into the next.
+_BY_POSITION = re.compile(
+    r"\.(shift|diff|pct_change|cum[a-z]+|rolling|expanding|ewm|[bf]fill|interpolate|roll)\("
+)
 _WORD = r"[^\W\d][\w.]*"
 _PIECE = re.compile(
     rf"""`(?P<ticked>[^`]*)` | \bQ\((?P<quote>["'])(?P<quoted>.*?)(?P=quote)\)
@@ -115,6 +119,8 @@ class _Names:
             return name if alias[0] == code or re.fullmatch(_WORD, name) else f"`{name}`"
 
         label = _ALIAS.sub(written, code)
+        if _BY_POSITION.search(code):
+            raise ValueError(f"{label} depends on the order of the rows. Make it a column of data.")
         if code not in names and re.fullmatch(r"[\w.]+", code):
             _require(label, self.columns)
         label = self.labels.setdefault(code, unused_name(label, self.labels.values()))

@@ -85,12 +85,14 @@ def _evaluate(label: str, code: str, columns: Mapping[str, Any], state: dict[int
     return value
 
 
-def _levels(factor: _Factor) -> tuple[Any, ...]:
+def _levels(label: str, factor: _Factor) -> tuple[Any, ...]:
     import pandas as pd
 
     if factor.levels is not None:
         return tuple(factor.levels)
     found = pd.Series(factor.data).dropna().drop_duplicates().sort_values().tolist()
+    if any(isinstance(v, float) and 2**53 <= abs(v) < np.inf for v in found):
+        raise ValueError(f"{label} has levels too large to tell apart as numbers. Make them text.")
     return tuple(int(v) if isinstance(v, float) and v.is_integer() else v for v in found)
 
 
@@ -167,7 +169,7 @@ class Variable:
         state: dict[int, Any] = {}
         value = self._on(table, complete, state)
         learned: dict[str, Any] = (
-            {"levels": _levels(value), "contrasts": value.contrasts}
+            {"levels": _levels(self.label, value), "contrasts": value.contrasts}
             if isinstance(value, _Factor)
             else {
                 "fields": tuple(_fields(self.label, value)),
