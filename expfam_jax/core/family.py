@@ -291,7 +291,7 @@ class Family:
             # Quadrature is slow to compile, so it waits until a closed form has failed.
             if self.definition.log_tails and not mode.traced:
                 found = apply(mode, function, self, *given, static=(False,), work=tails.WORK)
-                if not mode.xp.isnan(found).any():
+                if self.definition.full.sure_tails or not mode.xp.isnan(found).any():
                     return found
             mend = not (mode.traced and self.definition.full.sure_tails)
             work = measure.WORK if mend else tails.WORK
