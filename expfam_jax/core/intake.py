@@ -92,6 +92,8 @@ def to_numpy(value: Any, role: str) -> np.ndarray:
         raise ValueError(
             f"{role} is ragged. For samples of different lengths, join them and pass groups=."
         ) from error
+    if array.ndim > 1 and isinstance(value, list | tuple) and np.ma.MaskedArray in map(type, value):
+        value = np.ma.stack(value)
     if np.ma.is_masked(value):
         array = np.where(value.mask, np.nan, array)
     return _from_objects(array, role) if array.dtype == object else array
@@ -133,6 +135,7 @@ def as_pairs(value: Any) -> Any:
     if array.dtype.kind != "c":
         return value
     if isinstance(array, np.ndarray):
+        array = np.ma.filled(value, np.nan) if np.ma.is_masked(value) else array
         return np.ascontiguousarray(array[..., None]).view(array.real.dtype)
     return jnp.stack([array.real, array.imag], axis=-1)
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 import pytest
 
 import expfam_jax as ef
+from expfam_jax.core import intake
 from tests.checks import assert_close, assert_same_fit
 
 F = ef.families
@@ -135,3 +136,9 @@ def test_one_column_of_text_is_found_in_a_wide_frame(library):
     columns = {f"c{k}": [1.0, 2.0] for k in range(500)} | {"c321": ["a", "b"]}
     with pytest.raises(TypeError, match="column 'c321'"):
         ef.fit(F.normal(), library.DataFrame(columns))
+
+
+def test_a_mask_survives_a_list_and_complex_numbers():
+    x = np.ma.array([1, 2, 999], mask=[0, 0, 1])
+    assert np.isnan(intake.to_numpy([x, x.data], "x")).tolist() == [[0, 0, 1], [0, 0, 0]]
+    assert np.isnan(intake.as_pairs(x * 1j)).any(-1).tolist() == [0, 0, 1]
