@@ -188,6 +188,8 @@ def test_dates_need_a_transform(frame):
         ("n - y ~ x", r"needs I\(...\)"),
         ("y + g ~ x", "g must be one column of numbers"),
         ("y ~ offset(g)", "must be one column of numbers"),
+        ("y ~ I(x.shift(1))", "order of the rows"),
+        ("y ~ C(n + 2**60)", "too large to tell apart"),
         ("y ~ x:offset(n)", "interaction"),
         ("y ~ C(x > 0)", "2 levels or more"),
         ("y ~ C(g, levels=['a', 'b'])", "the level 'c'"),
