@@ -19,6 +19,12 @@ _P = ParamSpec("_P")
 def fixed_number(name: str, value: Any, allowed: Range) -> Any:
     if isinstance(value, jax.core.Tracer):
         return value
+    labels = getattr(value, "index", None)
+    if hasattr(labels, "astype") and not labels.astype(object).is_monotonic_increasing:
+        raise ValueError(
+            f"{name} is matched to the fits by position, and its index is not sorted as groups "
+            "are. Pass its .sort_index(), or its .to_numpy() to keep this order."
+        )
     array = np.asarray(intake.numbers(FLOAT64, value, name), np.float64)
     if not (inside := allowed.contains(array)).all():
         raise ValueError(f"{name} must be {allowed}, not {array[~inside].flat[0]:g}.")

@@ -109,6 +109,13 @@ def _rounds(array: Any, role: str) -> bool:
     return bool(0 < np.ptp(finite) < 1000 * np.finfo(np.float32).eps * np.abs(finite).max())
 
 
+def _is_blurred(array: Any) -> bool:
+    """Whether integers are so large beside their spread that float64 would visibly round them."""
+    if array.dtype.kind not in "iu" or not array.size or abs(int(array.flat[0])) < 2**53:
+        return False
+    return 0 < int(array.max()) - int(array.min()) < 1e5 * np.spacing(abs(float(array.flat[0])))
+
+
 def numbers(mode: Mode, value: Any, role: str) -> Any:
     """`value` as a real array, with NaN for a missing entry. A NumPy array is not copied."""
     if not mode.numpy and isinstance(value, list | tuple):
@@ -118,6 +125,8 @@ def numbers(mode: Mode, value: Any, role: str) -> Any:
     array = array if mode.split is None else mode.split.admit(array)
     if array.dtype.kind not in "biuf" and not jnp.issubdtype(array.dtype, jnp.floating):
         raise TypeError(f"{role} must hold real numbers, but has type {array.dtype}.")
+    if isinstance(array, np.ndarray) and _is_blurred(array):
+        raise ValueError(f"{role} holds integers that float64 would round. Subtract an origin.")
     if mode.numpy:
         return array
     if mode.dtype.itemsize == 4 and not isinstance(array, jax.core.Tracer) and _rounds(array, role):

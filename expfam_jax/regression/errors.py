@@ -122,7 +122,9 @@ def with_estimates(dispersion: Any, meat: Any, tol: Array, s: Solution) -> Solut
         dispersion = s.dispersion
     else:
         # An exact fit's errors are its rounding, or else a slope of 1e-18 would be significant.
-        root *= jnp.sqrt(jnp.maximum(dispersion, jax.lax.stop_gradient(s.error) ** 2))
+        least = jax.lax.stop_gradient(s.error) ** 2
+        root *= jnp.sqrt(jnp.maximum(dispersion, least))
+        meat = None if meat is None else meat + least * jnp.eye(len(meat), dtype=meat.dtype)
         allowed = 1e4 if root.dtype.itemsize == 8 else 2
         exact = dispersion * s.n <= (allowed * s.error) ** 2
         rough = (s.error > 2 * tol * jnp.sqrt(dispersion)) & ~exact

@@ -26,6 +26,7 @@ _ALIAS = re.compile(r"_column_\d+_")
 _BY_POSITION = re.compile(
     r"\.(shift|diff|pct_change|cum[a-z]+|rolling|expanding|ewm|[bf]fill|interpolate|roll)\("
 )
+_ON_GAPS = re.compile(r"\.(fillna|isna|isnull|notna|notnull|isnan|nan_to_num)\(")
 _WORD = r"[^\W\d][\w.]*"
 _PIECE = re.compile(
     rf"""`(?P<ticked>[^`]*)` | \bQ\((?P<quote>["'])(?P<quoted>.*?)(?P=quote)\)
@@ -121,6 +122,8 @@ class _Names:
         label = _ALIAS.sub(written, code)
         if _BY_POSITION.search(code):
             raise ValueError(f"{label} depends on the order of the rows. Make it a column of data.")
+        if _ON_GAPS.search(code):
+            raise ValueError(f"{label} would never see a row with a gap. Make it a column of data.")
         if code not in names and re.fullmatch(r"[\w.]+", code):
             _require(label, self.columns)
         label = self.labels.setdefault(code, unused_name(label, self.labels.values()))

@@ -142,3 +142,19 @@ def test_a_mask_survives_a_list_and_complex_numbers():
     x = np.ma.array([1, 2, 999], mask=[0, 0, 1])
     assert np.isnan(intake.to_numpy([x, x.data], "x")).tolist() == [[0, 0, 1], [0, 0, 0]]
     assert np.isnan(intake.as_pairs(x * 1j)).any(-1).tolist() == [0, 0, 1]
+
+
+def test_integers_that_float64_would_blur_are_refused():
+    start, steps = 1_700_000_000_000_000_000, np.array([0, 100, 350, 700])
+    with pytest.raises(ValueError, match="Subtract an origin"):
+        ef.fit(F.normal(), start + steps)
+    assert_close(ef.fit(F.normal(), start + steps * 10**9).params["variance"], steps.var() * 1e18)
+
+
+def test_fixed_numbers_whose_labels_are_out_of_order_are_refused():
+    trials = pd.Series({"z": 100, "a": 10})
+    with pytest.raises(ValueError, match="sort_index"):
+        F.binomial(trials)
+    assert_close(
+        ef.fit(F.binomial(trials.sort_index()), [5, 5], groups=["z", "a"]).params["p"], [0.5, 0.05]
+    )

@@ -157,6 +157,10 @@ def test_ising_has_an_estimate_just_where_a_linear_programme_says(rng):
     spins = Spins([0.2, 0, -0.1, 0.3], 0.2 - 0.2 * np.eye(4))
     x = spins.rvs((60, 25), rng)
     x[0, :, 1] = x[0, :, 0]
+    for rows in x[40:]:  # strong couplings, under which states die out at different rates
+        rows[:] = Spins(
+            rng.normal(size=4), (upper := np.triu(rng.normal(size=(4, 4)), 1)) + upper.T
+        ).rvs((25,), rng)
 
     def statistic(x):
         return np.hstack([x, (x[:, :, None] * x[:, None])[:, *np.triu_indices(4, 1)]])

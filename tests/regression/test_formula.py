@@ -189,6 +189,7 @@ def test_dates_need_a_transform(frame):
         ("y + g ~ x", "g must be one column of numbers"),
         ("y ~ offset(g)", "must be one column of numbers"),
         ("y ~ I(x.shift(1))", "order of the rows"),
+        ("y ~ I(x.fillna(0))", "never see a row with a gap"),
         ("y ~ C(n + 2**60)", "too large to tell apart"),
         ("y ~ x:offset(n)", "interaction"),
         ("y ~ C(x > 0)", "2 levels or more"),

@@ -42,9 +42,11 @@ def test_least_squares_intervals_are_exact(rng):
     assert_close(result.confint(method="profile"), other.conf_int(), 1e-6)
 
 
-def test_a_constant_response_has_no_significant_slope(rng):
+@pytest.mark.parametrize("cov", ["model", "hc1"])
+def test_a_constant_response_has_no_significant_slope(rng, cov):
     for level in rng.uniform(1, 9, 10):
-        assert (ef.glm(F.normal(), design(rng, 12), np.full(12, level)).pvalues[1:] > 0.05).all()
+        result = ef.glm(F.normal(), design(rng, 12), np.full(12, level), cov=cov)
+        assert (result.pvalues[1:] > 0.05).all()
 
 
 def test_a_profile_ends_where_the_deviance_has_risen_enough(counts):
