@@ -13,17 +13,14 @@ from expfam_jax.core.sharding import pooled
 from expfam_jax.core.status import Status
 from expfam_jax.numerics import triangular
 from expfam_jax.numerics.linalg import add_along
-from expfam_jax.numerics.loops import anywhere
 from expfam_jax.numerics.refine import refine
 from expfam_jax.numerics.slopes import with_slope
 from expfam_jax.regression import scoring
-from expfam_jax.regression.block import Block, Data, Fit, Given, Method, Plan, prepare
-from expfam_jax.regression.rows import Rows
+from expfam_jax.regression.block import Block, Data, Given, Method, Plan, prepare
+from expfam_jax.regression.refinement import refined
 from expfam_jax.regression.solution import Solution, row_lengths, silence
 
 Covariance = Literal["model", "hc0", "hc1", "hc3"]
-
-_CORRELATED = 30  # times by which the other columns widen a standard error
 
 
 class Options(NamedTuple):
@@ -142,38 +139,12 @@ def with_estimates(dispersion: Any, meat: Any, tol: Array, s: Solution) -> Solut
     )
 
 
-def _refined(block: Block, s: Solution) -> Solution:
-    """One more step, in the design as it was given, if its columns are strongly correlated.
-
-    An orthonormal basis of such columns is rounded, which shows beside very small residuals.
-    """
-
-    def step(fit: Fit, s: Solution) -> Float[Array, " d"]:
-        def score(rows: Rows) -> Float[Array, " d"]:
-            slope = fit.model.expand(fit.state(rows, s.point), rows.t)[1]
-            return (rows.weigh(slope) @ rows.x).ravel()
-
-        return -s.spread @ (fit.rows.total(score) @ s.spread) / s.dispersion
-
-    fit, plain = jax.lax.stop_gradient((block.fit, s))
-    alone = jnp.abs(jnp.diagonal(plain.root, 0, 1, 2))  # each error, were the later columns held
-    wanted = (plain.stderr > _CORRELATED * alone).any(1, keepdims=True)
-    move = jax.lax.cond(
-        anywhere(wanted),
-        lambda: jnp.where(wanted, each(step, fit, plain), 0),
-        lambda: jnp.zeros_like(plain.point),
-    )
-    move = jnp.where(jnp.isfinite(move).all(1, keepdims=True), move, 0)
-    return s._replace(point=s.point + move, coef=s.coef + move)
-
-
 def _for_block(
     plan: Plan, options: Options, data: Data, present: Any, given: Given, solution: Solution
 ) -> Solution:
     block = prepare(plan, data, present, given)
-    special = plan.firth or block.fit.model.walled or given.l2 is not None or data.limit is not None
-    if plan.estimated and not special:
-        solution = _refined(block, solution)
+    if plan.estimated:
+        solution = refined(plan, block.fit, solution)
     found = each(functools.partial(estimates, options), block, data, solution)
     return silence(each(with_estimates, *found, given.tol, solution))
 

@@ -20,7 +20,7 @@ from expfam_jax.regression.rotation import Rotation, coordinates, most_inflation
 from expfam_jax.regression.rows import Rows
 from expfam_jax.regression.scoring import Points, Run
 from expfam_jax.regression.size import searcher
-from expfam_jax.regression.solution import Measured, Solution, measure, publish, silence
+from expfam_jax.regression.solution import Measured, Solution, measure, publish, silence, widening
 
 _QUICK_TRIALS = 40
 _PILOT_ROWS = 500  # for each coefficient
@@ -117,6 +117,9 @@ def quick(
     settled &= run.size != 0  # the proof needs an information that has not vanished
     status = jnp.where(block.valid, Status.CONVERGED, Status.BAD_DATA)
     solution = publish(plan, fit, given, basis, run, measured, status)
+    if rotation != "none" and not plan.estimated:  # the basis's rounding may need `refinement`
+        allowed = given.tol * jnp.sqrt(fit.dispersion)
+        settled &= ~(measured.blur * widening(solution.spread) > allowed)
     settled = ~block.valid | settled & (solution.status != Status.IMPRECISE)
     verdict = jnp.where(settled, Verdict.SETTLED, jnp.where(suits, Verdict.EXAMINE, Verdict.ROTATE))
     return silence(solution), verdict.astype(jnp.int32)

@@ -24,6 +24,7 @@ from expfam_jax.regression.block import Fit, Method, Plan
 from expfam_jax.regression.rows import Rows
 from expfam_jax.regression.scoring import Free, PerFit, Points, Run
 
+_FAR = 8
 _GRID = 10
 _MAX_ROUNDS = 60
 _PROBES = (4.0, 0.5, 0.06)
@@ -43,8 +44,13 @@ def _largest(fit: Fit) -> PerFit:
 def _loss(fit: Fit, point: Float[Array, " d"], alpha: Float[Array, ""]) -> Float[Array, ""]:
     def of(rows: Rows) -> Array:
         mean, t = fit.model.forms(fit.state(rows, point)), rows.t
-        poisson = mean.value - t * (mean.log - jnp.log(jnp.maximum(t, 1))) - t
-        return rows.add_up(poisson - overdispersion_gain(t, mean.value, alpha))
+        # Far above its count a mean would cancel between the two terms, so that part comes last.
+        most = lax.stop_gradient(_FAR * jnp.maximum(t, 1 / alpha))
+        far = mean.value > most
+        near, a = jnp.where(far, most, mean.value), jnp.where(far, alpha, 1)
+        poisson = near - t * (mean.log - jnp.log(jnp.maximum(t, 1))) - t
+        beyond = (t + 1 / a) * jnp.log1p(a * (mean.value - near) / (1 + a * near))
+        return rows.add_up(poisson - overdispersion_gain(t, near, alpha) + beyond)
 
     return fit.rows.total(of) + scoring.ridge_penalty(fit, point)
 

@@ -53,6 +53,12 @@ def row_lengths(matrices: Float[Array, "... d"]) -> Float[Array, "..."]:
     return jnp.sqrt(jnp.where(squares == 0, 1, squares)) * unit
 
 
+def widening(root: Matrices) -> PerFit:
+    """The most times by which the later columns widen a standard error, from a triangular root."""
+    alone = jnp.abs(jnp.diagonal(root, 0, 1, 2))
+    return jnp.where(alone > 0, row_lengths(root) / alone, 1).max(1)
+
+
 def in_design(basis: Basis, coordinates: Float[Array, "fits d *more"]) -> Array:
     if basis.matrix is None:
         return coordinates
@@ -127,9 +133,11 @@ def publish(
     kept = jnp.broadcast_to(jnp.tile(basis.kept, k), point.shape)
     error = run.error * jnp.sqrt(fit.n * fit.unit) + measured.blur
     stderr = row_lengths(root)
+    # Weights that span many decades can magnify the design's rounding more than its basis does.
+    growth = jnp.maximum(basis.growth, 4 * widening(lax.stop_gradient(root)))
     if basis.aliases is not None:
         root = root.at[:, : len(basis.kept[0]), : len(basis.kept[0])].add(basis.aliases)
-    rough = ~(eps * jnp.maximum(basis.growth, measured.inflation) <= given.tol)
+    rough = ~(eps * jnp.maximum(growth, measured.inflation) <= given.tol)
     rough |= ~jnp.isfinite(point + stderr).all(1)
     if not plan.estimated:
         rough |= error > 2 * given.tol * jnp.sqrt(fit.dispersion)

@@ -15,6 +15,7 @@ from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression import barrier, scoring
 from expfam_jax.regression.basis import Basis
 from expfam_jax.regression.block import Block, Fit, Given, Plan
+from expfam_jax.regression.refinement import refined
 from expfam_jax.regression.rotation import Rotation, coordinates, in_basis, most_inflation, rotate
 from expfam_jax.regression.scoring import Free, Points, Run
 from expfam_jax.regression.separation import Separation, separate
@@ -218,4 +219,6 @@ def _solve(
         root=jnp.where(cone.free[:, None], root, solution.root + cone.span),
         free=cone.free,
     )
+    if not plan.estimated and pinned is None:  # with a dispersion, `errors` does it
+        solution = refined(plan, block.fit, solution)
     return silence(with_limits(solution, cone.signs)), cone.limit, runaway

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
+from scipy import optimize, stats
 
 import expfam_jax as ef
 from tests.checks import assert_close
@@ -55,6 +56,19 @@ def test_tiny_residuals_on_correlated_columns(rng):
     with mpmath.workdps(50):
         exact = np.array(mpmath.qr_solve(X.tolist(), y.tolist())[0], float).ravel()
     assert_close((result.coef - exact) / result.stderr, np.zeros(4), atol=1e-5)
+
+
+def test_a_negative_binomial_whose_far_out_row_has_a_huge_mean(counts, rng):
+    X, weights = counts[0].copy(), np.full(60, 1000.0)
+    y = rng.negative_binomial(0.5, 0.5 / (0.5 + np.exp(2 + X[:, 1])))
+    X[0, 1], weights[0] = 90, 1
+    result = ef.glm(F.negative_binomial(), X, y, weights=weights)
+
+    def loss(size):
+        return -weights @ stats.nbinom.logpmf(y, size, size / (size + result.fitted))
+
+    assert result.fitted[0] > 1e20
+    assert_close(result.size, optimize.minimize_scalar(loss, (0.3, 0.4)).x, 1e-6)
 
 
 def test_groups_whose_means_are_many_decades_apart():

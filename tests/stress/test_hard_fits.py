@@ -20,3 +20,12 @@ def test_no_fit_is_converged_and_wrong(name, dtype, request):
     verdicts = judge(name, CASES[name], dtype, seed=0, batch=0)
     assert not verdicts.wrong.any()
     assert (name, dtype) in COSTLY or not (verdicts.plain & verdicts.refused).any()
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "batch"),
+    [("glm user's poisson", "float32", 0), ("glm normal log", "float64", 1)],
+)
+def test_uneven_weights_do_not_hide_the_rounding_of_a_basis(name, dtype, batch, request):
+    needs_every_family(request, True)
+    assert not judge(name, CASES[name], dtype, seed=1, batch=batch).wrong.any()

@@ -6,7 +6,16 @@ from scipy import special
 import expfam_jax as ef
 from tests.stress.hard_fits import by_hand, continuous, counts
 from tests.stress.hard_fits.case import Case
-from tests.stress.hard_fits.jets import exp, log, log1mexp, log_ndtr, softplus, value_of, where
+from tests.stress.hard_fits.jets import (
+    exp,
+    gammaln,
+    log,
+    log1mexp,
+    log_ndtr,
+    softplus,
+    value_of,
+    where,
+)
 
 F = ef.families
 COLUMNS = 4
@@ -87,7 +96,7 @@ def _log_linear(family, **options):
         lambda d: d.uniform(-2, 12),
         lambda d: d.decades(-1, 0.6),
         lambda d, z: _counts(d, np.exp(z)),
-        lambda g, z: counts.poisson(g.x, exp(z)),
+        lambda g, z: g.x * z - exp(z) - gammaln(g.x + 1),
         **options,
     )
 
