@@ -121,7 +121,7 @@ class _Names:
 
         label = _ALIAS.sub(written, code)
         if _BY_POSITION.search(code):
-            raise ValueError(f"{label} depends on the order of the rows. Make it a column of data.")
+            raise ValueError(f"{label} reads other rows by their order. Make it a column of data.")
         if _ON_GAPS.search(code):
             raise ValueError(f"{label} would never see a row with a gap. Make it a column of data.")
         if code not in names and re.fullmatch(r"[\w.]+", code):

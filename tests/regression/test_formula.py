@@ -188,7 +188,7 @@ def test_dates_need_a_transform(frame):
         ("n - y ~ x", r"needs I\(...\)"),
         ("y + g ~ x", "g must be one column of numbers"),
         ("y ~ offset(g)", "must be one column of numbers"),
-        ("y ~ I(x.shift(1))", "order of the rows"),
+        ("y ~ I(x.shift(1))", "other rows by their order"),
         ("y ~ I(x.fillna(0))", "never see a row with a gap"),
         ("y ~ C(n + 2**60)", "too large to tell apart"),
         ("y ~ x:offset(n)", "interaction"),
