@@ -26,7 +26,8 @@ def _step(fit: Fit, s: Solution) -> Float[Array, " d"]:
 
 
 def refined(plan: Plan, fit: Fit, s: Solution) -> Solution:
-    if plan.firth or plan.size or fit.ridge is not None:
+    # The information must be the loss's own curvature, or the step may overshoot.
+    if plan.firth or plan.size or fit.ridge is not None or not fit.model.canonical:
         return s
     fit, plain = lax.stop_gradient((fit, s))
     has_maximum = (s.status == Status.CONVERGED) | (s.status == Status.NOT_IDENTIFIED)

@@ -89,7 +89,12 @@ def _climb(
     assert basis.matrix is not None
 
     def changed(change: Array) -> Basis:
-        return basis._replace(matrix=each(jnp.matmul, basis.matrix, change))
+        # The sizes are those of the columns beside the heaviest coordinate, which is rescaled.
+        shrunk = jnp.where(free, 1 / jnp.abs(jnp.diagonal(change, 0, 1, 2)), 0).max(
+            1, keepdims=True
+        )
+        matrix = each(jnp.matmul, basis.matrix, change)
+        return basis._replace(matrix=matrix, sizes=basis.sizes * shrunk)
 
     def attempt(fit: Fit, basis: Basis, change: Array, active: Array) -> _Attempt:
         start, _ = scoring.start(plan, barrier.eased(fit), free, active, damping)
