@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from expfam_jax.core.blocks import each
 from expfam_jax.core.gradients import select
+from expfam_jax.core.sharding import pooled
 from expfam_jax.numerics.loops import anywhere
 from expfam_jax.regression.block import Fit
 from expfam_jax.regression.scoring import Matrices, PerFit, Points, Run, losses, ridge_penalty
@@ -44,6 +45,13 @@ def pulls(fit: Fit) -> Bool[Array, "1 n"]:
 
 def _gaps(fit: Fit, point: Float[Array, " d"]) -> Float[Array, " n"]:
     return jnp.abs(fit.rows.t - fit.model.mean(fit.state(fit.rows, point)))[0]
+
+
+def touches(fit: Fit, point: Float[Array, " d"]) -> Bool[Array, ""]:
+    """Whether a mean is on its wall but for rounding. A search rests there, as at a maximum."""
+    near = jnp.finfo(point.dtype).eps ** 0.5 * jnp.abs(fit.centre.mean - fit.rows.t)[0]
+    found = (pulls(fit)[0] & (_gaps(fit, point) < near)).any()
+    return pooled(fit.rows.across, found, jnp.logical_or)
 
 
 def eased(fit: Fit, tau: Any = _FIRST) -> Fit:

@@ -120,6 +120,7 @@ def with_estimates(dispersion: Any, meat: Any, tol: Array, s: Solution) -> Solut
     else:
         # An exact fit's errors are its rounding, or else a slope of 1e-18 would be significant.
         least = jax.lax.stop_gradient(s.error) ** 2
+        least = jnp.where(dispersion * s.n <= 30**2 * least, least, 0)
         root *= jnp.sqrt(jnp.maximum(dispersion, least))
         meat = None if meat is None else meat + least * jnp.eye(len(meat), dtype=meat.dtype)
         allowed = 1e4 if root.dtype.itemsize == 8 else 2

@@ -13,7 +13,7 @@ from expfam_jax.core.gradients import select
 from expfam_jax.core.status import Status
 from expfam_jax.numerics.linalg import add_along
 from expfam_jax.numerics.loops import anywhere
-from expfam_jax.regression import scoring
+from expfam_jax.regression import barrier, scoring
 from expfam_jax.regression.basis import Basis
 from expfam_jax.regression.block import Block, Fit, Given, Plan
 from expfam_jax.regression.rotation import Rotation, coordinates, most_inflation, rotate
@@ -115,6 +115,8 @@ def quick(
         found, _ = lax.scan(at_stride, blank, jnp.array([stride, 1], jnp.int32))
     run, measured, suits, settled, _ = found
     settled &= run.size != 0  # the proof needs an information that has not vanished
+    if fit.model.walled and not fit.model.canonical:
+        settled &= ~each(barrier.touches, fit, run.point)
     status = jnp.where(block.valid, Status.CONVERGED, Status.BAD_DATA)
     solution = publish(plan, fit, given, basis, run, measured, status)
     if rotation != "none" and not plan.estimated:  # the basis's rounding may need `refinement`
