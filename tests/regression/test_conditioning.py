@@ -114,10 +114,3 @@ def test_small_residuals_on_nearly_collinear_columns(rng):
     exact = np.array([np.linalg.lstsq(*pair)[0] for pair in zip(X, y, strict=True)])
     assert result.converged.all()
     assert (np.abs(result.coef - exact) < 2e-3 * result.stderr).all()
-
-
-def test_a_start_that_rounds_to_just_inside_a_wall_is_no_maximum(rng):
-    X = np.dstack([np.ones((64, 6)), *rng.normal(size=(2, 64, 6)), np.tile(np.eye(6)[0], (64, 1))])
-    with pytest.warns(ef.FitWarning):
-        result = ef.glm(F.poisson(), jnp.asarray(X), jnp.eye(6)[0], link="identity")
-    assert not result.converged.any()

@@ -23,9 +23,13 @@ def test_no_fit_is_converged_and_wrong(name, dtype, request):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "batch"),
-    [("glm user's poisson", "float32", 0), ("glm normal log", "float64", 1)],
+    ("name", "dtype", "seed", "batch"),
+    [
+        ("glm user's poisson", "float32", 1, 0),  # a heavy row magnifies the basis's rounding
+        ("glm normal log", "float64", 1, 1),  # rounding alone identifies a direction
+        ("glm poisson identity", "float32", 2, 0),  # the start lies just inside a wall
+    ],
 )
-def test_uneven_weights_do_not_hide_the_rounding_of_a_basis(name, dtype, batch, request):
+def test_batches_with_a_rare_kind_of_regression(name, dtype, seed, batch, request):
     needs_every_family(request, True)
-    assert not judge(name, CASES[name], dtype, seed=1, batch=batch).wrong.any()
+    assert not judge(name, CASES[name], dtype, seed, batch).wrong.any()
