@@ -19,7 +19,7 @@ _P = ParamSpec("_P")
 def fixed_number(name: str, value: Any, allowed: Range) -> Any:
     if isinstance(value, jax.core.Tracer):
         return value
-    labels = getattr(value, "index", None)
+    labels: Any = getattr(value, "index", None)
     if hasattr(labels, "astype") and not labels.astype(object).is_monotonic_increasing:
         raise ValueError(
             f"{name} is matched to the fits by position, and its index is not sorted as groups "

@@ -1,7 +1,7 @@
 """Measuring the rounding inside a function, where the Newton iteration has stopped."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -108,6 +108,5 @@ def passes_probes(
         count, passed, doubtful, _ = state
         return (count == 0) | (count < len(shares)) & (passed & doubtful).any()
 
-    state: tuple[Array, ...]
-    state = jnp.int32(0), jnp.ones_like(doubtful), doubtful, jnp.zeros_like(length)
+    state: Any = jnp.int32(0), jnp.ones_like(doubtful), doubtful, jnp.zeros_like(length)
     return lax.while_loop(goes_on, again, state)[1]

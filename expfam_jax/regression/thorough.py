@@ -93,6 +93,7 @@ def _climb(
         shrunk = jnp.where(free, 1 / jnp.abs(jnp.diagonal(change, 0, 1, 2)), 0).max(
             1, keepdims=True
         )
+        assert basis.sizes is not None
         matrix = each(jnp.matmul, basis.matrix, change)
         return basis._replace(matrix=matrix, sizes=basis.sizes * shrunk)
 
